@@ -1,0 +1,1 @@
+"""Samples to columns, and columns to batches. Nothing here knows of processes."""

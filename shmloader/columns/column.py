@@ -1,0 +1,147 @@
+"""One field of many samples: raw bytes, and where each row lies in them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, view_as
+
+LARGE_ROW = 16 << 10
+"""From this many bytes a row, copies matter more than Python calls."""
+
+
+@dataclass(slots=True)
+class Column:
+    """Rows of one dtype and one number of axes, each C-contiguous.
+
+    `shape` is one tuple if all rows are known to share it, and else an array with a line for each row.
+    Without `starts`, the rows lie end to end and fill `data`.
+    """
+
+    dtype: np.dtype[Any]
+    count: int
+    shape: tuple[int, ...] | Ints
+    data: Bytes
+    starts: Ints | None = None
+
+    @classmethod
+    def of_array(cls, array: Array) -> "Column":
+        """The rows along axis 0. A C-contiguous array is not copied."""
+        return Column(array.dtype, len(array), array.shape[1:], bytes_of(np.ascontiguousarray(array)))
+
+    @classmethod
+    def of_rows(cls, dtype: np.dtype[Any], rows: Sequence[bytes], shapes: Any = None) -> "Column":
+        """Rows from their bytes. Without `shapes` they have one axis."""
+        if shapes is None:
+            lengths = list(map(len, rows))
+            if lengths.count(lengths[0]) == len(rows):
+                shape: Any = (lengths[0] // dtype.itemsize,)
+            else:
+                shape = np.array(lengths, np.int64)[:, None] // dtype.itemsize
+        else:
+            shape = shared_shape(shapes)
+        return Column(dtype, len(rows), shape, np.frombuffer(b"".join(rows), np.uint8))
+
+    def shapes(self) -> Ints:
+        if isinstance(self.shape, tuple):
+            return np.broadcast_to(np.array(self.shape, np.int64), (self.count, len(self.shape)))
+        return self.shape
+
+    def row_bytes(self) -> int | None:
+        """The size of every row, if they are known to be alike."""
+        return math.prod(self.shape) * self.dtype.itemsize if isinstance(self.shape, tuple) else None
+
+    def sizes(self) -> Ints:
+        if isinstance(self.shape, tuple):
+            return np.full(self.count, self.row_bytes(), np.int64)
+        items = self.shape[:, 0] if self.shape.shape[1] == 1 else self.shape.prod(axis=1)
+        sizes: Ints = items * self.dtype.itemsize
+        return sizes
+
+    def nbytes(self) -> int:
+        size = self.row_bytes()
+        return int(self.sizes().sum()) if size is None else size * self.count
+
+    def row_starts(self) -> Ints:
+        if self.starts is not None:
+            return self.starts
+        size = self.row_bytes()
+        return bounds_of(self.sizes())[:-1] if size is None else np.arange(self.count) * size
+
+    def take(self, rows: Ints | slice) -> Self:
+        """Some of the rows. No data is copied."""
+        size = self.row_bytes()
+        if self.starts is None and size is not None and not isinstance(rows, slice):
+            starts = rows * size
+        else:
+            starts = self.row_starts()[rows]
+        shape = self.shape if isinstance(self.shape, tuple) else self.shape[rows]
+        return replace(self, count=len(starts), shape=shape, starts=starts)
+
+    def resident(self) -> "Column":
+        """The same rows, with their bytes in `data`. See `FiledColumn`."""
+        return self
+
+    def copy_to(self, out: Bytes) -> None:
+        """Write the rows end to end."""
+        size = self.row_bytes()
+        if not len(out):
+            return
+        if self.starts is None:
+            out[:] = self.data
+        elif size is None:
+            source, target, at = self.data.data, out.data, 0
+            for start, length in zip(self.starts.tolist(), self.sizes().tolist(), strict=True):
+                target[at : at + length] = source[start : start + length]
+                at += length
+        else:
+            gather(self.data, self.starts, out.reshape(-1, size))
+
+    def copy(self) -> "Column":
+        """The rows end to end, in writable memory of their own."""
+        data = np.empty(self.nbytes(), np.uint8)
+        self.copy_to(data)
+        return Column(self.dtype, self.count, self.shape, data)
+
+    def packed(self) -> Bytes:
+        return self.data if self.starts is None else self.copy().data
+
+    def arrays(self) -> list[Array]:
+        """A view of each row."""
+        if self.starts is None and isinstance(self.shape, tuple) and self.shape:
+            return list(view_as(self.data, self.dtype, (self.count, *self.shape)))
+        if self.starts is None and self.shapes().shape[1] == 1:
+            items = self.data.view(self.dtype)
+            return [items[start:end] for start, end in pairwise(bounds_of(self.shapes()[:, 0]).tolist())]
+        rows = zip(self.shapes().tolist(), self.row_starts().tolist(), strict=True)
+        return [np.ndarray(shape, self.dtype, self.data, start) for shape, start in rows]
+
+    def blobs(self) -> list[bytes]:
+        """The bytes of each row."""
+        column = self.resident()
+        data, starts = column.data.data, column.row_starts()
+        ends = starts + column.sizes()
+        return [data[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def shared_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | Ints:
+    return shapes[0] if shapes.count(shapes[0]) == len(shapes) else np.array(shapes, np.int64)
+
+
+def gather(data: Bytes, starts: Ints, out: Bytes) -> None:
+    """Fill each line of `out` from its start in `data`."""
+    width = out.shape[1]
+    lines = starts // width
+    if width >= LARGE_ROW:
+        for line, start in zip(out, starts.tolist(), strict=True):
+            line[:] = data[start : start + width]
+    elif (lines * width == starts).all():
+        # Several times as fast as the general way. "clip" spares `take` a buffered copy.
+        data[: len(data) // width * width].reshape(-1, width).take(lines, 0, out, "clip")
+    else:
+        windows = np.ndarray((len(data) - width + 1,), f"V{width}", data, strides=(1,))
+        out.view(windows.dtype)[:, 0] = windows[starts]
