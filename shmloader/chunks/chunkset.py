@@ -1,0 +1,209 @@
+"""Many files as one list of chunks."""
+
+import posixpath
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128
+
+from shmloader.arrays import Bytes, Ints, bounds_of
+from shmloader.chunks.chunk import Extent, read_chunk, unpack_ints
+from shmloader.chunks.fields import Fields, NoSuchField, checked_fields, pick, stored_selection
+from shmloader.chunks.finding import find_files
+from shmloader.chunks.foreign import read_foreign, survey
+from shmloader.chunks.index import Edges, read_index, read_lengths
+from shmloader.chunks.members import is_member
+from shmloader.chunks.storage import MALFORMED, File, LocalFile, checksum, is_url, open_file, place
+from shmloader.columns.table import Table
+from shmloader.columns.tree import leaf_names
+from shmloader.errors import ChunkError, ConfigError
+
+LAYOUTS = ("auto", "records", "columns", "pscntk")
+OURS, EMPTY = "shmloader", "empty"
+
+_PARALLEL_REQUESTS = 16
+_LINE = len(Extent._fields) + 1
+
+
+class _Survey(NamedTuple):
+    layout: str
+    size: int
+    lines: "array[int]"
+    """For each chunk, its `Extent` and then its decoded bytes."""
+
+
+class ChunkSet:
+    """The chunks of some files, in order. It pickles cheaply, and keeps no file open between calls."""
+
+    def __init__(self, paths: Any, *, fields: Any = None, layout: str = "auto") -> None:
+        if layout not in LAYOUTS:
+            raise ConfigError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, not {layout!r}")
+        self.fields = checked_fields(fields)
+        self.paths = find_files(paths)
+        surveys = _survey_all(self.paths, self.fields, layout)
+        self.layouts = [found.layout for found in surveys]
+        self.file_sizes = [found.size for found in surveys]
+        if not any(self.file_sizes):
+            raise ChunkError(f"{place(self.paths[0], 0)}: the file is empty, and no other holds data")
+        self._lines = np.frombuffer(b"".join(found.lines for found in surveys), np.uint64).reshape(-1, _LINE)
+        self.files: Ints = np.repeat(
+            np.arange(len(surveys)), [len(found.lines) // _LINE for found in surveys]
+        )
+        """The file of each chunk."""
+        self.counts: Ints = self._lines[:, Extent._fields.index("samples")].astype(np.int64)
+        self.nbytes: Ints = self._lines[:, -1].astype(np.int64)
+        if self.fields and len(self.files) and self.layouts[self.files[0]] != OURS:
+            self.read(0)  # a misspelt field should show now
+
+    def fingerprint(self) -> str:
+        digest = xxh3_128(repr((self.fields, sorted(set(self.layouts) - {EMPTY}))).encode())
+        digest.update(self.counts.tobytes())
+        digest.update(self._lines[:, Extent._fields.index("checksum")].tobytes())
+        return digest.hexdigest()
+
+    def where(self, chunk: int) -> str:
+        return place(self.paths[self.files[chunk]], self._extent(chunk).offset)
+
+    def read(self, chunk: int, *, leave_large: bool = False) -> Table:
+        """The chunk's samples, verified. The table owns its memory, which may be read-only.
+
+        With `leave_large`, large rows of an uncompressed local file stay there, behind `Filed` columns.
+        """
+        number, extent = int(self.files[chunk]), self._extent(chunk)
+        with open_file(self.paths[number]) as file:
+            try:
+                if self.layouts[number] == OURS:
+                    leave = leave_large and isinstance(file, LocalFile)
+                    return read_chunk(file, extent, self.fields, number if leave else None)
+                table = read_foreign(file, extent, self.layouts[number])
+                return pick(table, self.fields) if self.fields else table
+            except NoSuchField as error:
+                raise ConfigError(f"{self.where(chunk)}: {error}") from None
+            except MALFORMED as error:
+                raise file.malformed(extent.offset, "a chunk", error) from error
+
+    def read_rows(self, locators: Ints, sizes: Ints, out: Bytes) -> None:
+        """Read and verify the rows that `leave_large` left, end to end into `out`."""
+        starts = bounds_of(sizes)[:-1]
+        rows = zip(locators.view(np.uint64).tolist(), starts.tolist(), sizes.tolist(), strict=True)
+        memory, file, opened = out.data, None, -1
+        try:
+            for (number, offset, expected), start, size in sorted(rows):
+                if file is None or number != opened:
+                    if file is not None:
+                        file, _ = None, file.close()
+                    file, opened = LocalFile(self.paths[number]), number
+                row = memory[start : start + size]
+                file.read_into(offset, row)
+                if checksum(row) != expected:
+                    raise file.mismatch(offset, "a row")
+        finally:
+            if file is not None:
+                file.close()
+
+    def lengths(self, fields: Sequence[str]) -> Ints | None:
+        """For each sample, the longest first axis among the fields. None if damage hides some.
+
+        The index has those of arrays and lists of numbers. For all else, the chunks are read.
+        """
+        lengths = np.empty(self.counts.sum(), np.int64)
+        bounds = bounds_of(self.counts).tolist()
+        try:
+            for chunk, known in enumerate(self._indexed_lengths(fields)):
+                own = self.read(chunk).lengths(fields) if known is None else known
+                lengths[bounds[chunk] : bounds[chunk + 1]] = own
+        except ChunkError:
+            return None
+        return lengths
+
+    def check_index(self, number: int) -> None:
+        """Verify the part of a file that no chunk covers."""
+        if self.layouts[number] == OURS:
+            with open_file(self.paths[number]) as file:
+                _lengths_in(file, self._extents_of(number), None, ())
+
+    def _extent(self, chunk: int) -> Extent:
+        return Extent(*self._lines[chunk].tolist()[:-1])
+
+    def _extents_of(self, number: int) -> list[Extent]:
+        start, end = self.files.searchsorted([number, number + 1]).tolist()
+        return list(map(self._extent, range(start, end)))
+
+    def _indexed_lengths(self, names: Sequence[str]) -> Iterator[Ints | int | None]:
+        for number, path in enumerate(self.paths):
+            extents = self._extents_of(number)
+            if self.layouts[number] != OURS:
+                yield from [None] * len(extents)
+                continue
+            with open_file(path) as file:
+                lengths = _lengths_in(file, extents, self.fields, names)
+            yield from lengths
+
+
+def _lengths_in(
+    file: File, extents: list[Extent], fields: Fields, names: Sequence[str]
+) -> list[Ints | int | None]:
+    """For each chunk, the lengths that the index has of the named fields."""
+    try:
+        index = read_index(file, Edges.of(file))
+        if [entry.extent for entry in index.entries] != extents:
+            raise file.error(0, "the file has changed since it was opened")
+        lengths: list[Ints | int | None] = []
+        for entry, listed in zip(index.entries, read_lengths(file, index), strict=True):
+            columns = _columns_named(entry.schema, fields, tuple(names))
+            named = [None if column is None else listed[column] for column in columns]
+            if None in named or not named:
+                lengths.append(None)
+            else:
+                each = [
+                    unpack_ints(n, entry.extent.samples) if type(n) is bytes else int(n or 0) for n in named
+                ]
+                lengths.append(reduce(np.maximum, each))
+    except MALFORMED as error:
+        raise file.malformed(0, "the list of lengths", error) from error
+    return lengths
+
+
+@lru_cache(maxsize=256)
+def _columns_named(schema: bytes, fields: Fields, names: tuple[str, ...]) -> list[int | None]:
+    selection = stored_selection(schema, fields)
+    spellings = zip(leaf_names(selection.schema.tree), selection.columns, strict=True)
+    by_name = {} if selection.buried else {name: column for own, column in spellings for name in own}
+    return list(map(by_name.get, names))
+
+
+def _survey_all(paths: list[str], fields: Fields, layout: str) -> list[_Survey]:
+    if not any(map(is_url, paths)):
+        return [_survey(path, fields, layout) for path in paths]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(lambda path: _survey(path, fields, layout), paths))
+
+
+def _survey(path: str, fields: Fields, layout: str) -> _Survey:
+    lines = array("Q")
+    with open_file(path) as file:
+        edges = Edges.of(file)
+        if not edges.is_ours() and is_member(posixpath.basename(path)):
+            state = "cut short or damaged" if edges.size else "empty"
+            raise file.error(0, f"the file is {state}, but write_chunks made it. Restore or rewrite it.")
+        if not edges.size:
+            return _Survey(EMPTY, 0, lines)
+        if not edges.is_ours():
+            layout, chunks = survey(file, edges, layout)
+            for extent, nbytes in chunks:
+                lines.extend((*extent, nbytes))
+            return _Survey(layout, edges.size, lines)
+        try:
+            for extent, schema, column_bytes in read_index(file, edges).entries:
+                columns = stored_selection(schema, fields).columns
+                lines.extend((*extent, sum(map(column_bytes.__getitem__, columns))))
+        except NoSuchField as error:
+            raise ConfigError(f"{path}: {error}") from None
+        except MALFORMED as error:
+            raise file.malformed(edges.size, "the index that ends here", error) from error
+    return _Survey(OURS, edges.size, lines)
