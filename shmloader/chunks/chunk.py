@@ -63,7 +63,7 @@ def encode_chunk(schema: bytes, tables: Sequence[Table], compressor: Any) -> Enc
     lengths: list[int | bytes | None] = []
     for i, leaf in enumerate(tables[0].schema.leaves):
         columns = [table.columns[i] for table in tables]
-        shape = _joined_shape(columns)
+        shape = joined_shape(columns)
         sizes.append(size := sum(column.nbytes() for column in columns))
         stored: list[Any]
         check: int | bytes
@@ -86,7 +86,7 @@ def encode_chunk(schema: bytes, tables: Sequence[Table], compressor: Any) -> Enc
     return Encoded(schema, count, parts, sum(map(len, parts)), sizes, lengths)
 
 
-def _joined_shape(columns: Sequence[Column]) -> tuple[int, ...] | Ints:
+def joined_shape(columns: Sequence[Column]) -> tuple[int, ...] | Ints:
     first = columns[0].shape
     if all(isinstance(column.shape, tuple) for column in columns) and len({c.shape for c in columns}) == 1:
         return first
@@ -192,7 +192,7 @@ def _decompress(codec: str, data: Bytes, size: int) -> Bytes:
         raise ValueError(f"the compression {codec!r} is unknown. Upgrade shmloader.")
     out = np.empty(size + 1, np.uint8)
     try:
-        got = zstandard.ZstdDecompressor().stream_reader(data.data).readinto(out.data)  # type: ignore[arg-type]
+        got = zstandard.ZstdDecompressor().stream_reader(data.data).readinto(out.data)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
     if got != size:

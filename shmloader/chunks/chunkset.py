@@ -4,6 +4,7 @@ import posixpath
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,20 +90,14 @@ class ChunkSet:
         """Read and verify the rows that `leave_large` left, end to end into `out`."""
         starts = bounds_of(sizes)[:-1]
         rows = zip(locators.view(np.uint64).tolist(), starts.tolist(), sizes.tolist(), strict=True)
-        memory, file, opened = out.data, None, -1
-        try:
-            for (number, offset, expected), start, size in sorted(rows):
-                if file is None or number != opened:
-                    if file is not None:
-                        file, _ = None, file.close()
-                    file, opened = LocalFile(self.paths[number]), number
-                row = memory[start : start + size]
-                file.read_into(offset, row)
-                if checksum(row) != expected:
-                    raise file.mismatch(offset, "a row")
-        finally:
-            if file is not None:
-                file.close()
+        memory = out.data
+        for number, in_file in groupby(sorted(rows), key=lambda row: row[0][0]):
+            with LocalFile(self.paths[number]) as file:
+                for (_, offset, expected), start, size in in_file:
+                    row = memory[start : start + size]
+                    file.read_into(offset, row)
+                    if checksum(row) != expected:
+                        raise file.mismatch(offset, "a row")
 
     def lengths(self, fields: Sequence[str]) -> Ints | None:
         """For each sample, the longest first axis among the fields. None if damage hides some.
@@ -125,12 +120,15 @@ class ChunkSet:
             with open_file(self.paths[number]) as file:
                 _lengths_in(file, self._extents_of(number), None, ())
 
+    def chunks_of(self, number: int) -> range:
+        """The chunks of one file."""
+        return range(*self.files.searchsorted([number, number + 1]).tolist())
+
     def _extent(self, chunk: int) -> Extent:
         return Extent(*self._lines[chunk].tolist()[:-1])
 
     def _extents_of(self, number: int) -> list[Extent]:
-        start, end = self.files.searchsorted([number, number + 1]).tolist()
-        return list(map(self._extent, range(start, end)))
+        return list(map(self._extent, self.chunks_of(number)))
 
     def _indexed_lengths(self, names: Sequence[str]) -> Iterator[Ints | int | None]:
         for number, path in enumerate(self.paths):

@@ -49,19 +49,19 @@ def array_keys(value: dict[Any, Any]) -> Keys | None:
     return None
 
 
-def revive(value: Any, depth: int = 0) -> Any:
-    """The value with an array or a number in place of each map that stands for one."""
+def revive(value: Any, depth: int = 0, *, arrays: bool = True) -> Any:
+    """The value with its depth checked and, with `arrays`, each map that stands for an array replaced."""
     if type(value) is list:
         depth = inside(depth)
         if {list, dict}.isdisjoint(map(type, value)):
             return value
-        return [revive(item, depth) for item in value]
+        return [revive(item, depth, arrays=arrays) for item in value]
     if type(value) is not dict:
         return value
-    if not MARKERS.isdisjoint(value) and (meant := _meaning(value)) is not None:
+    if arrays and not MARKERS.isdisjoint(value) and (meant := _meaning(value)) is not None:
         return meant
     depth = inside(depth)
-    return {key: revive(item, depth) for key, item in value.items()}
+    return {key: revive(item, depth, arrays=arrays) for key, item in value.items()}
 
 
 def _meaning(value: dict[Any, Any]) -> Any:

@@ -120,5 +120,5 @@ def _within(names: Names, fields: tuple[str, ...]) -> list[str]:
 def _narrowed(container: type, children: dict[Any, Tree]) -> Node:
     keys = tuple(range(len(children)) if container is tuple else children)
     if container is not tuple and issubclass(container, tuple):
-        container = row_type(keys)  # type: ignore[arg-type]
+        container = row_type(keys)
     return Node(container, keys, tuple(children.values()))

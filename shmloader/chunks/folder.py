@@ -38,7 +38,8 @@ class FolderWriter:
         self._folder = local_path(folder)
         if self._folder.exists() and not self._folder.is_dir():
             raise ConfigError(f"{self._folder} is a file. Name a folder, or use ChunkWriter.")
-        self._staging = self._folder / STAGING
+        self.staging = self._folder / STAGING
+        """Scratch files may go here. They are removed with it, or by the next writer after a kill."""
         self._overwrite, self._append = overwrite, append
         self._file_bytes = checked_size("file_bytes", file_bytes)
         chunk_bytes = checked_size("chunk_bytes", chunk_bytes, MAX_CHUNK_BYTES)
@@ -84,7 +85,7 @@ class FolderWriter:
 
     def _next_file(self) -> Output:
         self._finish_file()
-        self._output = Output(self._staging / str(self._files))
+        self._output = Output(self.staging / str(self._files))
         self._files += 1
         return self._output
 
@@ -94,8 +95,8 @@ class FolderWriter:
             self._output = None
 
     def _lock(self) -> None:
-        self._staging.mkdir(parents=True, exist_ok=True)
-        self._lock_file = open(self._staging / _LOCK, "ab")  # noqa: SIM115
+        self.staging.mkdir(parents=True, exist_ok=True)
+        self._lock_file = open(self.staging / _LOCK, "ab")  # noqa: SIM115
         try:
             fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.fstat(self._lock_file.fileno()).st_nlink:  # its holder has just removed it
@@ -126,9 +127,9 @@ class FolderWriter:
         total = self._first + self._files
         names = [member_name(number, total) for number in range(self._first, total)]
         for number, name in enumerate(names):
-            os.replace(self._staging / str(number), self._staging / name)
+            os.replace(self.staging / str(number), self.staging / name)
             if self._removed:
-                sync(self._staging / name)
+                sync(self.staging / name)
         self._write_manifest(Manifest(total, names, sorted(set(self._removed) - set(names))))
         self._settle()
         self.paths = [self._folder / name for name in names]
@@ -138,14 +139,14 @@ class FolderWriter:
         if (manifest := self._manifest()) is not None and (manifest.added or manifest.removed):
             for name in manifest.added:
                 with suppress(FileNotFoundError):
-                    os.replace(self._staging / name, self._folder / name)
+                    os.replace(self.staging / name, self._folder / name)
             for name in manifest.removed:
                 (self._folder / name).unlink(missing_ok=True)
             if len(manifest.added) < manifest.total:
                 self._write_manifest(Manifest(manifest.total, [], []))
             else:
                 (self._folder / MANIFEST).unlink()
-        for path in self._staging.iterdir():
+        for path in self.staging.iterdir():
             if path.name != _LOCK:
                 path.unlink()
 
@@ -154,7 +155,7 @@ class FolderWriter:
         return Manifest.decode(str(path), path.read_bytes()) if path.exists() else None
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        (draft := self._staging / MANIFEST).write_bytes(manifest.encode())
+        (draft := self.staging / MANIFEST).write_bytes(manifest.encode())
         os.replace(draft, self._folder / MANIFEST)
 
     def _release(self) -> None:
@@ -163,7 +164,7 @@ class FolderWriter:
                 self._output.discard()
             manifest = self._manifest()
             if manifest is None or not manifest.added:  # else the hidden files are part of the set
-                shutil.rmtree(self._staging, ignore_errors=True)
+                shutil.rmtree(self.staging, ignore_errors=True)
         if self._made_folder:
             with suppress(OSError):
                 self._folder.rmdir()

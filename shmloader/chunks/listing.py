@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 from urllib.parse import unquote, urlsplit
@@ -91,11 +92,9 @@ class _Disk:
 class _Remote:
     def __init__(self, url: str) -> None:
         self._is_web = _is_web(url)
-        self._outer = (
-            url[url.index("::", url.index("://")) :]
-            if "::" in url.partition("://")[2] and not self._is_web
-            else ""
-        )
+        # fsspec chains URLs, as in "simplecache::s3://data" and "zip://data::s3://bucket/data.zip".
+        self._before, own, self._after = re.split(r"([\w+.-]+://.*?)(?=::\w+://|$)", url, maxsplit=1)
+        self._scheme = own.partition("://")[0] + "://"
         self._filesystem, _ = filesystem_of(url)
         self._filesystem.invalidate_cache()  # an earlier listing would hide what was added since
 
@@ -134,6 +133,6 @@ class _Remote:
             name = info["name"].rstrip("/")
             is_sort_link = self._is_web and "?" in name
             if name != itself.rstrip("/") and not is_sort_link:
-                url = self._filesystem.unstrip_protocol(name) + self._outer
+                url = self._before + (name if is_url(name) else self._scheme + name) + self._after
                 (folders if info["type"] == "directory" else files).append(url)
         return files, folders

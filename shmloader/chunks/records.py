@@ -25,15 +25,16 @@ from shmloader.columns.tree import Node
 _MOST_FIELDS = 1024
 
 
-def table_of_records(values: list[Any], depth: int = 0) -> Table:
+def table_of_records(values: list[Any], depth: int = 0, *, arrays: bool = True) -> Table:
+    """Without `arrays`, no map stands for an array."""
     kinds = set(map(type, values))
     if kinds == {dict}:
-        table = _table_of_maps(values, depth)
+        table = _table_of_maps(values, depth, arrays)
     elif kinds == {list}:
         table = _table_of_number_lists(values)
     else:
         table = _captured(values, len(values)) if kinds.isdisjoint((dict, list)) else None
-    return table or _captured((revive(value, depth) for value in values), len(values))
+    return table or _captured((revive(value, depth, arrays=arrays) for value in values), len(values))
 
 
 def _captured(values: Iterable[Any], count: int) -> Table:
@@ -60,7 +61,7 @@ def _table_of_number_lists(values: list[list[Any]]) -> Table | None:
     )
 
 
-def _table_of_maps(values: list[dict[Any, Any]], depth: int) -> Table | None:
+def _table_of_maps(values: list[dict[Any, Any]], depth: int, arrays: bool) -> Table | None:
     first = values[0]
     if len(first) > _MOST_FIELDS or set(map(len, values)) != {len(first)}:
         return None
@@ -70,10 +71,10 @@ def _table_of_maps(values: list[dict[Any, Any]], depth: int) -> Table | None:
         fields = {key: list(map(itemgetter(key), values)) for key in first}
     except KeyError:
         return None
-    if not MARKERS.isdisjoint(first):
+    if arrays and not MARKERS.isdisjoint(first):
         keys = array_keys(first)
         return None if keys is None else _table_of_arrays(fields, keys)
-    tables = [table_of_records(field, inside(depth)) for field in fields.values()]
+    tables = [table_of_records(field, inside(depth), arrays=arrays) for field in fields.values()]
     tree = Node(dict, tuple(first), tuple(table.schema.tree for table in tables))
     leaves = tuple(leaf for table in tables for leaf in table.schema.leaves)
     return Table(Schema(tree, leaves), len(values), [column for table in tables for column in table.columns])

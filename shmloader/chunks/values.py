@@ -50,9 +50,10 @@ OBJECTS = Objects(dumps, loads)
 @cache
 def row_type(fields: tuple[str, ...]) -> type:
     """Stands in for the user's named tuple, whose class a file must not need."""
-    row: type = namedtuple("Row", fields, rename=True, module=__name__)  # type: ignore[misc]
-    row.__qualname__ = _ROW + ",".join(row._fields)  # type: ignore[attr-defined]
-    return row if row._fields == fields else row_type(row._fields)  # type: ignore[attr-defined]
+    row: Any = namedtuple("Row", fields, rename=True, module=__name__)  # type: ignore[misc]
+    row.__qualname__ = _ROW + ",".join(row._fields)
+    made: type = row
+    return made if row._fields == fields else row_type(row._fields)
 
 
 def __getattr__(name: str) -> type:
