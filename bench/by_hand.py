@@ -3,6 +3,7 @@
 Each worker shuffles its own part of the window, so that together they hold as many samples as shmloader does.
 """
 
+import ctypes
 import itertools
 from functools import cached_property
 from itertools import chain, islice
@@ -16,6 +17,7 @@ from bench.workload import BLOCK, SHARDS, WORKERS
 
 def batches(workload, worker=0, workers=1, endless=False):
     """One worker's batches. An endless stream spares a peer its pause between epochs."""
+    keep_freed_memory(workload)
     share = Share(workload, worker, workers)
     for _ in itertools.count() if endless else [0]:
         if workload.batch_size is None and not workload.max_tokens:
@@ -27,6 +29,15 @@ def batches(workload, worker=0, workers=1, endless=False):
         yield from map(workload.map_batch, stream) if workload.map_batch else stream
 
 
+def keep_freed_memory(workload):
+    """By default glibc hands freed arrays back to the kernel, and faulting them in again can cost 5x."""
+    if workload.batch_bytes < 128 << 10:  # Small arrays are faster with the defaults.
+        return
+    trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+    for option, value in {trim_threshold: 1 << 30, top_pad: 1 << 24, mmap_max: 0, arena_max: 1}.items():
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 class Share:
     """One worker's part of the data. Each call of a public method serves the next epoch."""
 
@@ -34,10 +45,6 @@ class Share:
         self.workload, self.worker, self.workers = workload, worker, workers
         self.common_rng, self.rng = np.random.default_rng(seed), np.random.default_rng([seed, worker + 1])
         self.window = workload.window // workers
-
-    @cached_property
-    def held(self):
-        return [None] * self.window
 
     @cached_property
     def columns(self):
@@ -65,10 +72,11 @@ class Share:
         if workload.storage == "sequence" or not workload.shuffle:
             yield from _lists(stream, workload.batch_size)
             return
-        for window in _refilled(self.held, stream):
+        for window in _lists(stream, self.window):
             lengths = np.array([len(sample["x"]) for sample in window]) if workload.bucketed else None
             for rows in self._plan(len(window), lengths):
                 yield [window[row] for row in rows.tolist()]
+            window.clear()
 
     def row_lists(self):
         """Each batch's rows in the memory-mapped columns."""
@@ -192,18 +200,6 @@ def _mask(lengths, width):
 
 def _lists(stream, size):
     return iter(lambda: list(islice(stream, size)), [])
-
-
-def _refilled(window, stream):
-    """Replaces samples one by one. Freeing a whole window would hand its pages back, to be faulted in again."""
-    size = len(window)
-    while True:
-        filled = 0
-        for filled, sample in enumerate(islice(stream, size), 1):
-            window[filled - 1] = sample
-        if not filled:
-            return
-        yield window[:filled] if filled < size else window
 
 
 def _cut(order, size):

@@ -120,7 +120,7 @@ def chart(path, results):
             list(rates), list(rates.values()), xerr=whiskers, color=colors, error_kw={"lw": 0.7}
         )
         axes.bar_label(
-            drawn, [EngFormatter(places=1)(rate) for rate in rates.values()], padding=3, fontsize=9
+            drawn, [EngFormatter()(float(f"{rate:.3g}")) for rate in rates.values()], padding=3, fontsize=9
         )
         axes.set_title(workload, loc="left", fontweight="bold", fontsize=10)
         axes.set_xticks([])

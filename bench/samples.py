@@ -54,8 +54,9 @@ def decode(sample):
 
 
 def vector(size, i):
+    """Fresh memory, as real samples are. A window of views would cost a peer nothing to hold."""
     start = i % PERIOD
-    return {"id": i, "x": SIGNAL[start : start + size]}
+    return {"id": i, "x": SIGNAL[start : start + size].copy()}
 
 
 def vectors(size, ids):
@@ -65,7 +66,7 @@ def vectors(size, ids):
 
 def ragged(size, i):
     start = i % PERIOD
-    return {"id": i, "x": SIGNAL[start : start + 1 + start * 7919 % (2 * size)]}
+    return {"id": i, "x": SIGNAL[start : start + 1 + start * 7919 % (2 * size)].copy()}
 
 
 def compressible(size, i):
@@ -77,18 +78,18 @@ def compressible(size, i):
 
 def fifty_fields(size, i):
     start, width = i % PERIOD, size // 50 + 1
-    fields = {name: SIGNAL[at : at + width] for at, name in enumerate(FIELD_NAMES, start)}
+    fields = {name: SIGNAL[at : at + width].copy() for at, name in enumerate(FIELD_NAMES, start)}
     return {"id": i, **fields}
 
 
 def pair(size, i):
     start = i % PERIOD
-    return i, SIGNAL[start : start + size]
+    return i, SIGNAL[start : start + size].copy()
 
 
 def nested(size, i):
     start = i % PERIOD
-    audio = {"wave": SIGNAL[start : start + size], "rate": 16_000}
+    audio = {"wave": SIGNAL[start : start + size].copy(), "rate": 16_000}
     return {"id": i, "audio": audio, "target": (i % 10, {"weight": i / 2, "box": SIGNAL[start : start + 4]})}
 
 

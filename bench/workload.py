@@ -46,6 +46,10 @@ class Workload:
     def sample_bytes(self):
         return sum(_size(self.sample(i)) for i in range(0, 4000, 10)) / 400
 
+    @property
+    def batch_bytes(self):
+        return 4 * self.max_tokens if self.max_tokens else self.sample_bytes * (self.batch_size or 1)
+
     @cached_property
     def window(self):
         """shmloader's default window, rounded so that each worker's part is whole batches."""

@@ -23,7 +23,4 @@ def open_batches(contender, workload, endless):
 
 def queue_depth(workload):
     """Batches that each of a peer's workers may run ahead. Large ones are faster from a short queue."""
-    batch_bytes = (
-        4 * workload.max_tokens if workload.max_tokens else workload.sample_bytes * (workload.batch_size or 1)
-    )
-    return 64 if batch_bytes < 1 << 20 else 2
+    return 64 if workload.batch_bytes < 1 << 20 else 2

@@ -36,6 +36,7 @@ def pickled(workload, endless):
 
 
 def _tuned(workload, endless, convert):
+    by_hand.keep_freed_memory(workload)  # The caller allocates too, as it unpickles.
     loader = DataLoader(
         Batches(workload, endless),
         batch_size=None,
