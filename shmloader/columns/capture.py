@@ -46,7 +46,7 @@ class Capture:
         self._schema: Schema | None = None
         self._direct: frozenset[int] = frozenset()
         self._grabbed: list[list[Any]] = [[]]
-        self._lock = threading.RLock()  # another thread may flush while the samples' generator blocks
+        self.lock = threading.RLock()  # another thread may flush while the samples' generator blocks
 
     def __len__(self) -> int:
         return min(map(len, self._grabbed))
@@ -56,13 +56,13 @@ class Capture:
         samples = iter(samples)
         sample = next(samples, _DONE) if self._schema is None else self._run(samples)
         while sample is not _DONE:
-            with self._lock:
+            with self.lock:
                 self._admit(sample)
             sample = _DONE if self.stop else self._run(samples)
 
     def flush(self) -> Table | None:
         """Take the samples captured so far, if any."""
-        with self._lock:
+        with self.lock:
             count = len(self)
             if not count:
                 return None

@@ -201,6 +201,9 @@ class Objects(Blobs):
     dumps: Callable[[Any], bytes] = pickling.dumps
     loads: Callable[[bytes], Any] = pickle.loads
 
+    def __repr__(self) -> str:
+        return f"Objects({self.loads.__module__})"  # without addresses, to be the same in every process
+
     def constants(self) -> dict[str, Any]:
         return {"dumps": self.dumps, "weigh": self.weigh}
 

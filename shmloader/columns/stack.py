@@ -1,0 +1,272 @@
+"""Turn runs of a table's rows into batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, repeat
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, round_up, view_as
+from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.leaves import Lists, Objects
+from shmloader.columns.padding import Padding, Rule, covers, fill_value, mask_of, pad_rows, padded_shape
+from shmloader.columns.regular import Field, regularize, shape_error
+from shmloader.columns.table import Table
+from shmloader.columns.tree import Names, Tree, builder, describe, graft, leaf_names
+from shmloader.errors import SampleError
+from shmloader.options import Pad, Ragged
+
+
+@dataclass
+class Stacked:
+    """Consecutive batches. Each leaf holds its values for all of them, so they are sent as a few buffers."""
+
+    tree: Tree
+    bounds: list[int]
+    leaves: list[Iterable[Any]]
+    lengths: dict[str, tuple[Ints, list[bool]]] = field(default_factory=dict)
+    """By field: each row's length, and in which batches the field is padded."""
+    cells: tuple[int, int] = (0, 0)
+    """The real values in padded fields, and all values in them."""
+
+    def __iter__(self) -> Iterator[Any]:
+        build = builder(self.tree)
+        return map(build, *self.leaves) if self.leaves else (build() for _ in self.bounds[1:])
+
+    def lengths_of(self, batch: int) -> dict[str, Ints]:
+        rows = slice(*self.bounds[batch : batch + 2])
+        return {
+            name: lengths[rows].copy() for name, (lengths, padded) in self.lengths.items() if padded[batch]
+        }
+
+
+@dataclass
+class _Pieces:
+    """Arrays of several shapes in one buffer."""
+
+    data: Bytes
+    dtype: np.dtype[Any]
+    shapes: list[tuple[int, ...]]
+    starts: list[int]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(np.ndarray, self.shapes, repeat(self.dtype), repeat(self.data), self.starts)
+
+
+@dataclass
+class _Lists:
+    """Each batch's rows as a list of arrays, or as one array where it is not to be ragged."""
+
+    column: Column
+    bounds: list[int]
+    ragged: list[bool]
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = self.column.arrays()
+        for (start, end), ragged in zip(pairwise(self.bounds), self.ragged, strict=True):
+            yield rows[start:end] if ragged else np.stack(rows[start:end])
+
+
+@dataclass
+class Stacker:
+    padding: Padding
+    allocate: Callable[[int], Bytes]
+    borrow: bool = False
+    """Whether a batch may be a view of large rows that already lie side by side."""
+
+    def stack(self, table: Table, bounds: list[int]) -> list[Stacked]:
+        """The batches whose rows lie between `bounds`, which run from 0 to the table's end."""
+        leaves = table.schema.leaves
+        if len(bounds) > 2 and any(map(_needs_a_look, leaves, table.columns)):
+            return [
+                each for a, b in pairwise(bounds) for each in self.stack(table.take(slice(a, b)), [0, b - a])
+            ]
+        branches: list[Tree] = []
+        fields: list[Field] = []
+        for names, leaf, column in zip(leaf_names(table.schema.tree), leaves, table.columns, strict=True):
+            if _needs_a_look(leaf, column):
+                branch, below = regularize(leaf.values(column), names)
+            else:
+                branch, below = None, [column if leaf.stacks else leaf.values(column)]
+            branches.append(branch)
+            fields += map(_in_native_order, below)
+        return [self._stack(graft(table.schema.tree, iter(branches)), fields, bounds)]
+
+    def _stack(self, tree: Tree, fields: list[Field], bounds: list[int]) -> Stacked:
+        names = list(leaf_names(tree))
+        for key in self.padding.named:
+            if not any(covers(key, each) for each in names):
+                known = [each[0] for each in names]
+                raise SampleError(
+                    f"`pad` names the field {key!r}, which the samples lack: their fields are {known}"
+                )
+        spans = {i: _Span(f, names[i], bounds) for i, f in enumerate(fields) if isinstance(f, Column)}
+        self._choose_rules({i: span for i, span in spans.items() if span.low[0]})
+        stacked = Stacked(tree, bounds, [])
+        extras: dict[str, list[Array]] = {}
+        for i, values in enumerate(fields):
+            if isinstance(values, list):
+                stacked.leaves.append([values[a:b] for a, b in pairwise(bounds)])
+            else:
+                stacked.leaves.append(self._series(spans[i], stacked, extras))
+        if extras:
+            if tree is None or not issubclass(tree.type, dict) or extras.keys() & set(tree.keys):
+                raise SampleError(
+                    f"Pad cannot add the keys {list(extras)}: the sample must be a dict that does not have them"
+                )
+            stacked.tree = tree._replace(
+                keys=(*tree.keys, *extras), children=tree.children + (None,) * len(extras)
+            )
+            stacked.leaves += extras.values()
+        if tree is not None:
+            stacked.tree = _as_dicts(stacked.tree)
+        return stacked
+
+    def _choose_rules(self, spans: dict[int, "_Span"]) -> None:
+        """Settle, from each batch's own rows, which of its fields are padded."""
+        blanket = self.padding.blanket
+        for span in spans.values():
+            named = self.padding.rule_for(span.names)
+            span.rules = [
+                named or (blanket if low != high else None)
+                for low, high in zip(span.low, span.high, strict=True)
+            ]
+        if blanket is None or not spans:
+            return
+        for batch in range(len(next(iter(spans.values())).rules)):
+            alike = {i: span.high[batch] for i, span in spans.items() if span.rules[batch] is None}
+            padded = [
+                span.high[batch][0] if span.low[batch][0] == span.high[batch][0] else -1
+                for span in spans.values()
+                if span.rules[batch]
+            ]
+            for i in self.padding.also_padded(padded, alike):
+                spans[i].rules[batch] = blanket
+
+    def _series(self, span: "_Span", stacked: Stacked, extras: dict[str, list[Array]]) -> Iterable[Any]:
+        """One field's value in each batch."""
+        column, bounds = span.column, stacked.bounds
+        span.require_a_rule()
+        rule = next(filter(None, span.rules), None)
+        padded = [each is not None for each in span.rules]
+        if isinstance(rule, Ragged):
+            data = self.allocate(column.nbytes())
+            column.copy_to(data)
+            return _Lists(Column(column.dtype, column.count, column.shape, data), bounds, padded)
+        shapes = [
+            padded_shape(rule, span.names, low, high) if rule and is_padded else tuple(high)
+            for is_padded, low, high in zip(padded, span.low, span.high, strict=True)
+        ]
+        if rule:
+            stacked.lengths[span.names[0]] = (np.ascontiguousarray(column.shapes()[:, 0]), padded)
+            cells = sum(prod(shape) * (b - a) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True))
+            stacked.cells = (
+                stacked.cells[0] + column.nbytes() // column.dtype.itemsize,
+                stacked.cells[1] + cells,
+            )
+            _add_extras(rule, span, shapes, bounds, extras)
+        if isinstance(column.shape, tuple) and shapes.count(column.shape) == len(shapes):
+            if rule:
+                fill_value(rule, column.dtype, span.names)  # a wrong value should fail at once, not one day
+            return self._gathered(column, bounds)
+        return self._padded(span, rule or Pad(), shapes, bounds)
+
+    def _gathered(self, column: Column, bounds: list[int]) -> Iterable[Array]:
+        assert isinstance(column.shape, tuple)
+        size = column.row_bytes() or 0
+        if size >= LARGE_ROW:
+            return [self._large(column.take(slice(a, b)), size) for a, b in pairwise(bounds)]
+        data = self.allocate(size * column.count)
+        column.copy_to(data)
+        counts = [b - a for a, b in pairwise(bounds)]
+        if counts.count(counts[0]) == len(counts):
+            return view_as(data, column.dtype, (len(counts), counts[0], *column.shape))
+        return _Pieces(
+            data, column.dtype, [(n, *column.shape) for n in counts], [a * size for a in bounds[:-1]]
+        )
+
+    def _large(self, column: Column, size: int) -> Array:
+        starts = column.row_starts()
+        if self.borrow and (np.diff(starts) == size).all() and len(column.data):
+            data = column.data[starts[0] : starts[-1] + size]
+        else:
+            data = self.allocate(size * column.count)
+            column.copy_to(data)
+        return view_as(data, column.dtype, (column.count, *column.shape))
+
+    def _padded(
+        self, span: "_Span", pad: Pad, shapes: Sequence[tuple[int, ...]], bounds: list[int]
+    ) -> _Pieces:
+        column = span.column.resident()
+        value = fill_value(pad, column.dtype, span.names)
+        full = [(b - a, *shape) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True)]
+        starts = bounds_of([round_up(prod(shape) * column.dtype.itemsize) for shape in full]).tolist()
+        pieces = _Pieces(self.allocate(starts.pop()), column.dtype, full, starts)
+        column.starts = column.row_starts()
+        for out, low, (a, b) in zip(pieces, span.low, pairwise(bounds), strict=True):
+            pad_rows(column.take(slice(a, b)), low, value, pad.side == "left", out)
+        return pieces
+
+
+class _Span:
+    """A field's smallest and largest shape in each batch, and its rule there."""
+
+    def __init__(self, column: Column, names: Names, bounds: list[int]) -> None:
+        self.column, self.names, self.bounds = column, names, bounds
+        if isinstance(column.shape, tuple):
+            self.low = self.high = [list(column.shape)] * (len(bounds) - 1)
+        else:
+            self.low = np.minimum.reduceat(column.shape, bounds[:-1]).tolist()
+            self.high = np.maximum.reduceat(column.shape, bounds[:-1]).tolist()
+        self.rules: list[Rule | None] = [None] * len(self.low)
+
+    def require_a_rule(self) -> None:
+        for start, low, high, rule in zip(self.bounds, self.low, self.high, self.rules, strict=False):
+            if rule is None and low != high:
+                shapes = self.column.shapes()[start:]
+                raise shape_error(
+                    self.names, shapes[0].tolist(), shapes[(shapes != shapes[0]).any(axis=1)][0].tolist()
+                )
+
+
+def _add_extras(
+    pad: Pad, span: _Span, shapes: Sequence[Sequence[int]], bounds: list[int], extras: dict[str, Any]
+) -> None:
+    for key, is_mask in ((pad.mask, True), (pad.lengths, False)):
+        if key is None:
+            continue
+        series = extras.setdefault(key, [None] * len(shapes))
+        for batch, (a, b) in enumerate(pairwise(bounds)):
+            if span.rules[batch] is None:
+                continue
+            rows = span.column.shapes()[a:b]
+            extra = mask_of(rows, shapes[batch], pad.side == "left") if is_mask else rows[:, 0].copy()
+            if series[batch] is not None and not np.array_equal(series[batch], extra):
+                raise SampleError(
+                    f"{describe(span.names)} and another field of different lengths both add the key {key!r}. "
+                    "Give each its own: pad={field: Pad(mask=..., lengths=...)}."
+                )
+            series[batch] = extra
+
+
+def _needs_a_look(leaf: Any, column: Column) -> bool:
+    """Whether a batch's type depends on which of these values it gets."""
+    return isinstance(leaf, Objects) or (
+        isinstance(leaf, Lists) and leaf.dtype.kind == "f" and not column.sizes().all()
+    )
+
+
+def _in_native_order(values: Field) -> Field:
+    if isinstance(values, list) or values.dtype.isnative:
+        return values
+    items = values.packed().view(values.dtype).astype(values.dtype.newbyteorder("="))
+    return Column(items.dtype, values.count, values.shape, bytes_of(items))
+
+
+def _as_dicts(tree: Tree) -> Tree:
+    if tree is None:
+        return None
+    container = dict if issubclass(tree.type, dict) else tree.type
+    return tree._replace(type=container, children=tuple(map(_as_dicts, tree.children)))

@@ -1,0 +1,103 @@
+"""An error on its way to the caller, in its place in the stream."""
+
+import contextlib
+import pickle
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shmloader.columns import pickling
+from shmloader.errors import ConfigError, LoaderError, WorkerError
+
+
+class Origin(NamedTuple):
+    """Which sample of which source. Only the caller can put it in words."""
+
+    source: int
+    shard: int | None
+    position: int
+
+
+@dataclass
+class Failure:
+    summary: str
+    pickled: bytes
+    """Opaque to the coordinator, which must not import the user's code."""
+    trace: str = ""
+    origin: Origin | None = None
+    where: str = ""
+    skippable: bool = True
+    original: BaseException | None = field(default=None, repr=False)
+    """Kept until the failure leaves its process, so that a debugger can see the frames."""
+
+    @classmethod
+    def of(cls, error: BaseException, origin: Origin | None = None, where: str = "") -> "Failure":
+        trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+        if isinstance(error, StopIteration) or not isinstance(error, Exception):
+            # Raised as it is, it would end the caller's loop or program as if all were well.
+            kind = RuntimeError if isinstance(error, StopIteration) else WorkerError
+            cause, error = error, kind(f"the loader's function raised {error!r}")
+            error.__cause__ = cause
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return cls(summary, _pickle(error), trace, origin, where, not isinstance(error, ConfigError), error)
+
+    @classmethod
+    def fatal(cls, error: LoaderError, origin: Origin | None = None) -> "Failure":
+        failure = cls.of(error, origin)
+        failure.skippable = False
+        return failure
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "original": None}
+
+    def exception(self, origin: str = "") -> BaseException:
+        """The error to raise, given the origin in words."""
+        error = self.original
+        if error is None:
+            error = WorkerError(self.summary)
+            with contextlib.suppress(Exception):
+                error = pickle.loads(self.pickled)
+        place = " ".join(filter(None, (self.where, origin)))
+        if isinstance(error, LoaderError) and place and len(error.args) == 1:
+            error.args = (f"{error.args[0]} ({place})",)
+        elif place:
+            error.add_note(f"Raised {place}.")
+        if self.trace and self.original is None:
+            error.add_note(f"In the worker process:\n{self.trace.rstrip()}")
+        return error
+
+
+def _pickle(error: Exception) -> bytes:
+    """The exception as its own type, even if it takes special arguments or holds what cannot be sent."""
+    with contextlib.suppress(Exception):
+        data = pickling.dumps(error)
+        if str(pickle.loads(data)) == str(error):
+            return data
+    with contextlib.suppress(Exception):
+        attributes = {name: _sendable(value) for name, value in vars(error).items()}
+        return pickling.dumps(_Rebuilt(type(error), tuple(map(_sendable, error.args)), attributes))
+    return b""
+
+
+def _sendable(value: Any) -> Any:
+    try:
+        pickle.loads(pickling.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+class _Rebuilt(NamedTuple):
+    kind: type[BaseException]
+    args: tuple[Any, ...]
+    attributes: dict[str, Any]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, tuple(self)
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error

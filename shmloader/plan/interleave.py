@@ -1,0 +1,235 @@
+"""Samples from generators: one from each open shard in turn."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from shmloader.errors import WorkerError
+from shmloader.plan.context import Pass, deadly
+from shmloader.plan.draws import Permutation
+from shmloader.plan.failure import Failure, Origin
+from shmloader.plan.orders import Check, Packed, Read, Result
+from shmloader.plan.outline import Shards
+from shmloader.plan.placement import Claim, Placement
+from shmloader.plan.rows import RowQueue, Rows, take_turns
+from shmloader.plan.scheduler import STRIKES, Handle, Task
+from shmloader.plan.stream import Position, Stream
+
+_MOST_ROWS = 4096
+"""Of one read, so that a block is still in the cache when it is gathered."""
+
+
+class _Shard(RowQueue):
+    def __init__(
+        self, turn: int, index: int, handle: Handle, start: int = 0, first: int | None = None
+    ) -> None:
+        super().__init__()
+        self.turn, self.index, self.taken, self.first = turn, index, start, first
+        self.handle: Handle | None = handle
+        """None once the generator has ended."""
+        self.resumed = start > 0
+        self.began = False
+        self.task: Task | None = None
+        self.claim: Claim | None = None
+        self.checks: deque[Check] = deque(maxlen=64)
+        self.seconds = 0.0
+        self.strikes = 0
+        self.suspect_until = 0
+        """Up to here it is read one sample at a time, to find one that kills its worker."""
+
+    @property
+    def read(self) -> int:
+        return self.taken + self.ready
+
+
+class Interleave(Stream):
+    """Its mark is the open shards in turn, each with its position; the next shard; and the rows so far."""
+
+    def __init__(
+        self, run: Pass, outline: Shards, measure: bool, placement: Placement | None, position: Position
+    ) -> None:
+        mark, skip = position or (None, 0)
+        super().__init__(mark, skip)
+        self._run, self._outline, self._measure, self._placement = run, outline, measure, placement
+        self._scheduler, self._pace = run.context.scheduler, run.context.paces["generator", outline.source]
+        shape = run.context.shape
+        self._count = len(range(run.rank, outline.shards, shape.world_size))
+        self._orders = None
+        if shape.shuffle:
+            own = Permutation(run.order_key(outline.source, "shards"), self._count)
+            self._orders = own, Permutation(run.common_key(outline.source, "shards"), outline.shards)
+        first_lanes = [(turn, 0, None) for turn in range(min(outline.interleave, self._count))]
+        lanes, self._next, self._rows = mark or (first_lanes, len(first_lanes), 0)
+        self._lanes = deque(self._open(*lane) for lane in lanes)
+        self._upcoming: deque[_Shard] = deque()
+        """Shards that are read ahead of their turn, in place of those that have ended."""
+
+    def _open(self, turn: int, start: int = 0, first: int | None = None) -> _Shard:
+        index = np.array([turn])
+        index = self._orders[0][index] if self._orders else index
+        index = index * self._run.context.shape.world_size + self._run.rank
+        index = self._orders[1][index] if self._orders else index
+        return _Shard(turn, int(index[0]), self._scheduler.new_handle(), start, first)
+
+    def _advance(self, want: int) -> None:
+        for shard in (*self._lanes, *self._upcoming):
+            if shard.task and (shard.task.results or shard.task.crash is not None):
+                self._collect(shard, shard.task)
+            if (
+                not self._outline.replay
+                and shard.began
+                and shard.handle
+                and not self._scheduler.is_open(shard.handle)
+            ):
+                self._fail_for_good(shard, "died")
+        if self._run.context.shape.ordered:
+            self._emit_in_turn()
+        else:
+            self._emit_as_read()
+        if not self._lanes:
+            self._end()
+        elif (missing := self._missing(want)) > 0:
+            self._request(missing)
+
+    def _emit_in_turn(self) -> None:
+        while self._lanes and (self._lanes[0].ready or not self._lanes[0].handle):
+            if self._lanes[0].ready:
+                rows = take_turns(self._lanes)
+                self._rows += len(rows)
+                self._emit(rows)
+            else:
+                self._replace_first()
+            self._mark(
+                [[(shard.turn, shard.taken, shard.first) for shard in self._lanes], self._next, self._rows]
+            )
+
+    def _emit_as_read(self) -> None:
+        for _ in range(len(self._lanes)):
+            while self._lanes and (self._lanes[0].ready or not self._lanes[0].handle):
+                if self._lanes[0].ready:
+                    self._emit(self._lanes[0].take(self._lanes[0].ready))
+                else:
+                    self._replace_first()
+            self._lanes.rotate(-1)
+
+    def _replace_first(self) -> None:
+        self._lanes.popleft()
+        if self._next < self._count:
+            self._lanes.appendleft(self._upcoming.popleft() if self._upcoming else self._open(self._next))
+            self._next += 1
+
+    def _request(self, missing: int) -> None:
+        context, lanes = self._run.context, len(self._lanes)
+        share = -(-missing // lanes)
+        most = min(self._pace.count(context.task_bytes()), _MOST_ROWS)
+        places: Iterable[tuple[int, _Shard]] = enumerate(self._lanes)
+        if not context.shape.ordered:
+            # Any shard may supply all that is missing, and those that have had the least time go first.
+            places = ((0, shard) for shard in sorted(self._lanes, key=lambda shard: shard.seconds))
+        for place, shard in places:
+            room = share - shard.ready
+            if shard.handle and not shard.task and place < missing and (room >= min(most, (share + 1) // 2)):
+                self._read(shard, min(room, most), self._rows + place + shard.ready * lanes)
+        if self._placement and self._pace.large:
+            return  # a shard that has no turn yet could not be placed
+        running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))
+        ahead = sum(shard.ready for shard in (*self._lanes, *self._upcoming))
+        while running < self._outline.interleave and ahead < missing and len(self._upcoming) < 2 * lanes:
+            if self._next + len(self._upcoming) == self._count:
+                break
+            self._upcoming.append(self._open(self._next + len(self._upcoming)))
+            running += 1
+        for shard in self._upcoming:
+            if shard.handle and not shard.task and not shard.ready and ahead < missing:
+                self._read(shard, min(share, most), None)
+
+    def _read(self, shard: _Shard, count: int, first_position: int | None) -> None:
+        assert shard.handle is not None
+        checks: tuple[Check, ...] = ()
+        if not self._scheduler.is_open(shard.handle):
+            checks = (
+                *([Check(0, 1, shard.first)] if shard.first is not None and shard.read else []),
+                *shard.checks,
+            )
+        if shard.read < shard.suspect_until:
+            count = 1
+        shard.claim = None
+        if self._placement and self._pace.large and first_position is not None:
+            shard.claim = self._placement.claim(
+                first_position + np.arange(count) * len(self._lanes), self._pace.large
+            )
+        source, claim = self._outline.source, shard.claim
+        key = self._run.key(source, "shard", shard.index)
+        order = Read(
+            source,
+            shard.index,
+            shard.handle.number,
+            key,
+            shard.read,
+            count,
+            checks,
+            shard.resumed,
+            self._measure,
+            claim and claim.homes,
+        )
+        slot_bytes = self._pace.slot_bytes(count, claim is not None)
+        task = Task(
+            order,
+            self._pace,
+            slot_bytes,
+            homes=claim.slots if claim else (),
+            in_caller=self._outline.in_caller,
+        )
+        shard.task = self._scheduler.submit(task)
+
+    def _collect(self, shard: _Shard, task: Task) -> None:
+        assert isinstance(task.order, Read)
+        while task.results:
+            self._absorb(shard, task, task.results.popleft())
+        if shard.claim and (task.crash is not None or not shard.task):
+            shard.claim.keep(shard.read - task.order.start)
+            shard.claim = None
+        if task.crash is None:
+            return
+        shard.task = None
+        if task.crash:
+            shard.began = True
+            alone = task.order.count == 1
+            if not alone and (shard.strikes or task.order.count <= 256):
+                shard.suspect_until, shard.strikes = task.order.start + task.order.count, 0
+            else:
+                shard.strikes += 1
+            if not self._outline.replay:
+                self._fail_for_good(shard, task.crash)
+            elif shard.strikes == STRIKES:
+                self._fail(shard, deadly(task.crash, self._origin(shard), "in the generator"))
+
+    def _absorb(self, shard: _Shard, task: Task, result: Result) -> None:
+        shard.began = True
+        shard.seconds += result.seconds
+        for output in result.outputs:
+            if isinstance(output, Packed):
+                if not shard.read:
+                    shard.first = output.digest
+                elif output.digest is not None:
+                    shard.checks.append(Check(shard.read, output.count, output.digest))
+                shard.put(self._run.context.rows_of(output, task, [(self._origin(shard), output.count)]))
+                shard.strikes, shard.resumed = 0, False
+            elif isinstance(output, Failure):
+                self._fail(shard, output)
+        if result.final:
+            shard.task = None
+        if result.ended:
+            shard.handle = None
+
+    def _fail(self, shard: _Shard, failure: Failure) -> None:
+        shard.put(Rows.of_failure(failure))
+        shard.handle = None
+
+    def _fail_for_good(self, shard: _Shard, crash: str) -> None:
+        reason = f"a worker {crash}, and its generator cannot be run again because of replay=False"
+        self._fail(shard, Failure.fatal(WorkerError(reason), self._origin(shard)))
+
+    def _origin(self, shard: _Shard) -> Origin:
+        return Origin(self._outline.source, shard.index, shard.read)

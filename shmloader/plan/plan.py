@@ -1,0 +1,257 @@
+"""The whole plan of one loader. A coordinator process drives it, or with no workers, the caller does."""
+
+import math
+
+import numpy as np
+
+from shmloader.errors import ConfigError, LoaderTimeout
+from shmloader.plan.batcher import Batcher, Batches, Bookmark, EpochEnd
+from shmloader.plan.context import Context
+from shmloader.plan.failure import Failure
+from shmloader.plan.messages import (
+    Ask,
+    Fatal,
+    Item,
+    Notice,
+    Proceed,
+    Report,
+    Resize,
+    Seek,
+    Starving,
+    Taken,
+    ToCaller,
+    ToPlan,
+)
+from shmloader.plan.orders import Result, Span
+from shmloader.plan.outbox import Outbox
+from shmloader.plan.outline import Arrays, Outline, Shards, reads_once
+from shmloader.plan.pipeline import late_transform
+from shmloader.plan.scheduler import CALLER, Command, Run
+from shmloader.plan.settings import Settings
+from shmloader.plan.starved import Reserve
+from shmloader.plan.steps import Steps
+from shmloader.plan.window import too_little_memory
+
+_SAMPLE_QUEUE_BYTES = 32 << 20
+_BATCH_QUEUE_BYTES = 16 << 20
+_QUEUE_SECONDS = 2.0
+"""A queue of its default size holds no more than the workers can make in this time."""
+_GROUP_BYTES = 2 << 20
+_GROUP_ROWS = 1 << 14
+
+
+class Plan:
+    def __init__(self, outline: Outline, settings: Settings) -> None:
+        self.context = Context(settings)
+        self.scheduler = self.context.scheduler
+        self.to_caller: list[ToCaller] = []
+        self._outline, self._settings, self._shape = outline, settings, settings.shape
+        self._steps = Steps(outline, settings)
+        self._outbox = Outbox(self.context, late_transform(outline, settings))
+        parts = list(outline.parts())
+        self._stored_bytes = max((part.sample_bytes for part in parts if isinstance(part, Arrays)), default=0)
+        self._caller_reads = settings.workers == 0 or any(
+            isinstance(p, Shards) and p.in_caller for p in parts
+        )
+        self._reads_ahead = settings.workers != 0 and not reads_once(outline)
+        self._batcher: Batcher | None = None
+        self._reserve: Reserve | None = None
+        self._serial = -1
+        self._queued = 0
+        """Batches that are cut and that the caller has not yet taken."""
+        self._starving = False
+        self._rows_cut = 0
+        self._last_event = 0.0
+
+    def receive(self, message: ToPlan, now: float) -> None:
+        match message:
+            case Taken(serial, batches, released):
+                self._outbox.release(released)
+                if serial == self._serial and batches:
+                    self._queued -= batches
+                    self._starving = False
+                    if self._reserve:
+                        self._reserve.taken()
+            case Seek(serial, state):
+                self.scheduler.abandon_all()
+                self._outbox.clear()
+                self.context.notices.clear()
+                self._serial, self._queued, self._starving = serial, 0, False
+                self._batcher = Batcher(self.context, self._outline, state, self._steps.quota)
+                self._reserve = Reserve(self._shape.starved, self._shape) if self._shape.starved else None
+                self.receive(Proceed(state["pass"]), now)
+            case Proceed(number) if self._batcher:
+                self._batcher.rows.may_begin = math.inf if self._shape.endless else number + self._reads_ahead
+            case Starving(serial):
+                self._starving = serial == self._serial
+            case Resize(workers):
+                self.scheduler.target = workers or self._settings.cores
+            case Result():
+                self.scheduler.reported(CALLER, message, now)
+        if not isinstance(message, Ask):
+            self._last_event = now
+
+    def step(self, now: float) -> list[Command]:
+        """Act on all that has happened. Messages for the caller gather in `to_caller`."""
+        self._deliver()
+        try:
+            self._cut()
+        except ConfigError as error:
+            self._stop(Failure.of(error))
+        self._deliver()
+        self._feed_the_starved()
+        self.scheduler.caller_goes_last = self._caller_reads and self._rows_cut < 1024
+        if (
+            self._settings.workers != 0 or not self.to_caller
+        ):  # inline, what is finished goes out before more is begun
+            self.scheduler.dispatch(now)
+        if self.scheduler.busy() or not self._queued:
+            self._last_event = now
+        elif (
+            (limit := self._settings.timeout.add)
+            and self._settings.workers != 0
+            and now >= self._last_event + limit
+        ):
+            reason = (
+                f"no batch was taken for {limit:g} s (timeout's `add`), so the loader freed its processes"
+            )
+            self.to_caller.append(Fatal(Failure.of(LoaderTimeout(reason))))
+        commands, self.scheduler.commands = self.scheduler.commands, []
+        self.to_caller += [c.work for c in commands if isinstance(c, Run) and c.worker == CALLER]
+        return [c for c in commands if not (isinstance(c, Run) and c.worker == CALLER)]
+
+    def deadline(self, now: float) -> float | None:
+        """When `step` must run again even if nothing happens."""
+        limit, deadline = self._settings.timeout.add, self.scheduler.deadline(now)
+        return self._last_event + limit if limit and self._queued and deadline is None else deadline
+
+    def close(self) -> list[Span]:
+        """Drop all work, and return the memory that the caller has no lease on."""
+        self.receive(Seek(-1, {"pass": 0}), 0.0)
+        return self.context.slots.free_spans()
+
+    def report(self, now: float) -> Report:
+        context, scheduler = self.context, self.scheduler
+        ready = self._batcher.rows.ready + self._batcher.in_hand() if self._batcher else 0
+        return Report(
+            stages={stage: pace.tally for stage, pace in context.paces.items()},
+            mixed=dict(context.mixed),
+            workers=scheduler.target,
+            restarts=scheduler.restarts,
+            window=context.window_samples,
+            memory=context.slots.peak,
+            cells=self._outbox.cells,
+            samples_queued=(ready, self._sample_queue()),
+            batches_queued=(self._queued, self._batch_queue()),
+            busy={w.number: (w.task.order, now - w.since) for w in scheduler.busy() if w.task},
+            stacks={},
+        )
+
+    def _cut(self) -> None:
+        """Cut batches while their queue has room, and keep the queue of samples full."""
+        lookahead, most_queued = self._sample_queue(), self._batch_queue()
+        group = self._group_size(most_queued)
+        batcher, pumped = self._batcher, False
+        while batcher and batcher is self._batcher:
+            room = most_queued - self._queued
+            may_cut = batcher.epoch <= batcher.rows.may_begin and room >= group
+            cut = batcher.take(group) if may_cut else None
+            if cut is None and pumped:
+                break
+            pumped = cut is None
+            if cut is None:
+                batcher.rows.pump(batcher.want() + lookahead - batcher.in_hand())
+            elif isinstance(cut, Failure):
+                self._stop(cut)
+            elif isinstance(cut, EpochEnd):
+                self._outbox.add(cut)
+            elif (nbytes := cut.rows.nbytes() / len(cut)) > self._settings.memory:
+                self._stop(Failure.of(too_little_memory(self._settings.memory, "one batch", nbytes)))
+            else:
+                self._queued += len(cut)
+                self._rows_cut += len(cut.rows)
+                self._outbox.add(cut)
+
+    def _stop(self, failure: Failure) -> None:
+        self._outbox.add(failure)
+        self._batcher = None
+
+    def _deliver(self) -> None:
+        for entry in self._outbox.finished():
+            if isinstance(entry, Failure):
+                self._send_notices(math.inf)
+                self.to_caller.append(Item(self._serial, entry))
+                self._outbox.clear()
+                self._batcher = None
+                return
+            if isinstance(entry, EpochEnd):
+                self._send_notices(entry.state["pass"] - 1)
+                self.to_caller.append(Item(self._serial, entry.state))
+                if self._reserve:
+                    self._reserve.sent(None)
+                continue
+            delivery, batches = entry
+            self._send_notices(math.inf if self._shape.endless else batches.bookmark.start["pass"])
+            self.to_caller.append(Item(self._serial, delivery))
+            if self._reserve and delivery.bookmark:
+                self._reserve.sent(batches.rows[: int(batches.real[0])])
+
+    def _send_notices(self, epoch: float) -> None:
+        notices = self.context.notices
+        while notices and notices[0][0] <= epoch:
+            self.to_caller.append(Item(self._serial, Notice(notices.popleft()[1])))
+
+    def _feed_the_starved(self) -> None:
+        if not (self._starving and self._reserve and self._batcher) or self._queued or self._outbox:
+            return
+        if rows := self._reserve.draw():
+            self._starving = False
+            start = {"pass": self._batcher.epoch, "served": self._reserve.drawn, "passed": 0}
+            bounds = np.array([0, len(rows)])
+            self._outbox.add(Batches(rows, bounds, bounds[1:], Bookmark(start, start, 1, None)), extra=True)
+
+    def _sample_queue(self) -> int:
+        if self._caller_reads and self._settings.prefetch_samples is None:
+            # Reading ahead could block the caller while it has samples to go on with, so begin without.
+            return min(
+                self._rows_within(_SAMPLE_QUEUE_BYTES), self._rows_cut // 16 * (self._rows_cut >= 1024)
+            )
+        if self._settings.prefetch_samples is not None:
+            return min(
+                self._settings.prefetch_samples, self.context.spare_bytes() // 4 // self._sample_bytes()
+            )
+        return max(self._rows_within(_SAMPLE_QUEUE_BYTES), 2 * self.scheduler.target)
+
+    def _batch_queue(self) -> int:
+        batch_bytes = self._outbox.pace.nbytes or self._sample_bytes() * self._shape.rows
+        fitting = max(int(self.context.spare_bytes() / 4 / batch_bytes), 1)
+        if self._settings.prefetch_batches is not None:
+            return min(max(self._settings.prefetch_batches, 1), fitting)
+        by_size = min(_BATCH_QUEUE_BYTES / batch_bytes, _QUEUE_SECONDS / self._seconds_per_batch(), 4096)
+        return min(max(int(by_size), 2 * self.scheduler.target), fitting)
+
+    def _group_size(self, most_queued: int) -> int:
+        """How many batches share a task and a message."""
+        if self._shape.starved or self._settings.timeout.add:
+            return 1  # both must know of each batch that the caller takes
+        by_cost = self._outbox.pace.count(min(_GROUP_BYTES, self.context.task_bytes()))
+        return max(
+            min(by_cost, most_queued // (2 * self.scheduler.target), _GROUP_ROWS // self._shape.rows), 1
+        )
+
+    def _sample_bytes(self) -> int:
+        return max(self._stored_bytes, 16, *(pace.sample_bytes for pace in self.context.paces.values()))
+
+    def _seconds_per_sample(self) -> float:
+        paces = (pace for pace in self.context.paces.values() if pace is not self._outbox.pace)
+        return sum((pace.seconds or 0) / pace.outputs for pace in paces) / self.scheduler.target + 1e-9
+
+    def _seconds_per_batch(self) -> float:
+        return (
+            self._seconds_per_sample() * self._shape.rows
+            + (self._outbox.pace.seconds or 0) / self.scheduler.target
+        )
+
+    def _rows_within(self, nbytes: int) -> int:
+        fitting = min(nbytes, self.context.spare_bytes() // 4) / self._sample_bytes()
+        return int(min(fitting, _QUEUE_SECONDS / self._seconds_per_sample(), 1 << 18))

@@ -1,0 +1,281 @@
+"""Which worker does which task, and how many workers there are.
+
+A worker has one task at a time. So a death or a hang is always that task's, and nothing ever waits
+behind a generator that blocks, except the other generators that are open in the same process.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shmloader.arrays import round_up
+from shmloader.plan.orders import Assemble, Draw, Order, Read, Result, Span, Work
+from shmloader.plan.pace import Pace
+from shmloader.plan.slots import Slot, Slots
+
+CALLER = -1
+"""The caller's number as a worker. It iterates samplers and live iterators."""
+STRIKES = 3
+"""Work that kills this many workers in a row is given up."""
+_STALLED = 0.5
+
+
+class Start(NamedTuple):
+    worker: int
+
+
+class Run(NamedTuple):
+    worker: int
+    work: Work
+
+
+class Stop(NamedTuple):
+    worker: int
+
+
+class Kill(NamedTuple):
+    worker: int
+    reason: str
+
+
+class Store(NamedTuple):
+    address: int
+    data: bytes
+
+
+Command = Start | Run | Stop | Kill | Store
+
+
+@dataclass(eq=False)
+class Task:
+    order: Order
+    pace: Pace
+    slot_bytes: int
+    holds: object = None
+    """What must stay in memory while a worker is at it."""
+    homes: Sequence[Slot] = ()
+    in_caller: bool = False
+    slot: Slot | None = None
+    results: deque[Result] = field(default_factory=deque)
+    crash: str | None = None
+    """How its worker died. Empty if the task had not begun."""
+    abandoned: bool = False
+
+    @property
+    def handle(self) -> int | None:
+        return self.order.handle if isinstance(self.order, Read | Draw) else None
+
+
+class Handle:
+    """Stands for an open generator, which is closed once nothing refers to this."""
+
+    def __init__(self, number: int, dropped: list[int]) -> None:
+        self.number, self._dropped = number, dropped
+
+    def __del__(self) -> None:
+        self._dropped.append(self.number)
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    stand_in: bool = False
+    """It opens no generator, so that finished samples get out while all other workers are stuck in theirs."""
+    ready: bool = False
+    leaving: bool = False
+    task: Task | None = None
+    since: float = 0.0
+    """When its task began or last made progress."""
+    handles: set[int] = field(default_factory=set)
+    queue: deque[Task] = field(default_factory=deque)
+    closed: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, slots: Slots, target: int, task_timeout: float | None, keep_stand_in: bool) -> None:
+        self.target = target
+        self.workers: dict[int, Worker] = {}
+        self.caller = Worker(CALLER, ready=True)
+        self.caller_goes_last = False
+        """Whether the caller gets work only when nothing else is going on, since that work may block it."""
+        self.restarts = 0
+        self.commands: list[Command] = []
+        self._slots, self._task_timeout, self._keep_stand_in = slots, task_timeout, keep_stand_in
+        self._numbers, self._handles = itertools.count(), itertools.count()
+        self._assembling: deque[Task] = deque()
+        self._floating: deque[Task] = deque()
+        self._opening: deque[Task] = deque()
+        self._owners: dict[int, Worker] = {}
+        self._dropped: list[int] = []
+
+    def new_handle(self) -> Handle:
+        return Handle(next(self._handles), self._dropped)
+
+    def is_open(self, handle: Handle) -> bool:
+        return handle.number in self._owners
+
+    def submit(self, task: Task) -> Task:
+        if task.handle is None:
+            (self._assembling if isinstance(task.order, Assemble) else self._floating).append(task)
+        elif owner := self.caller if task.in_caller else self._owners.get(task.handle):
+            owner.queue.append(task)
+        else:
+            self._opening.append(task)
+        return task
+
+    def abandon_all(self) -> None:
+        for worker in self._everyone():
+            worker.queue.clear()
+            if worker.task:
+                worker.task.abandoned = True
+        for queue in (self._assembling, self._floating, self._opening):
+            queue.clear()
+
+    def busy(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.task]
+
+    def joined(self, number: int) -> None:
+        self.workers[number].ready = True
+
+    def reported(self, number: int, result: Result, now: float) -> None:
+        worker = self.caller if number == CALLER else self.workers[number]
+        task, worker.since = worker.task, now
+        assert task is not None
+        task.pace.note(result, bool(task.homes))
+        task.results.append(result)
+        if result.final:
+            worker.task = None
+            if task.slot:
+                self._slots.split(task.slot, task.slot.address + round_up(max(result.used, 1)))
+
+    def died(self, number: int, reason: str) -> None:
+        worker = self.workers.pop(number)
+        self.restarts += not worker.leaving or worker.task is not None
+        if worker.task:
+            worker.task.crash = reason
+        for task in worker.queue:
+            task.crash = ""
+        for handle in worker.handles:
+            del self._owners[handle]
+
+    def store(self, data: bytes) -> Slot | None:
+        """Move a result that did not fit its slot into the ring, if there is room."""
+        slot = self._slots.allocate(len(data))
+        if slot:
+            self.commands.append(Store(slot.address, data))
+        return slot
+
+    def dispatch(self, now: float) -> None:
+        self._close_dropped()
+        self._watch(now)
+        self._resize(now)
+        idle = [w for w in self.workers.values() if w.ready and not w.task and not w.leaving]
+        for worker in sorted(idle, key=lambda worker: len(worker.handles)):
+            self._occupy(worker, self._queues_for(worker, now), now)
+        others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
+        if not self.caller.task and not others_first:
+            self._occupy(self.caller, [self.caller.queue], now)
+
+    def deadline(self, now: float) -> float | None:
+        """When `dispatch` must run again even if nothing happens."""
+        busy = [worker for worker in self.busy() if not worker.leaving]
+        times = [worker.since + self._task_timeout for worker in busy] if self._task_timeout else []
+        times += [worker.since + _STALLED for worker in busy if worker.since + _STALLED > now]
+        return min(times, default=None)
+
+    def _everyone(self) -> Iterator[Worker]:
+        yield self.caller
+        yield from self.workers.values()
+
+    def _regulars(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if not worker.stand_in and not worker.leaving]
+
+    def _queues_for(self, worker: Worker, now: float) -> list[deque[Task]]:
+        """The queues that this worker may take from, the most urgent first."""
+        if worker.stand_in:
+            return [self._assembling, self._floating] if self._all_stalled(now) else [self._assembling]
+        regulars = self._regulars()
+        surplus = regulars.index(worker) >= self.target
+        own = [worker.queue]
+        if self._opening and not surplus:
+            loads = [len(other.handles) for other in regulars[: self.target] if not _is_stalled(other, now)]
+            if len(worker.handles) <= min(loads):
+                own.insert(0, self._opening)
+        shared = [self._assembling, self._floating]
+        # Only this worker can go on with its generators, so it leaves the rest to any that have none.
+        has_help = any(other.ready and not other.handles and other is not worker for other in regulars)
+        return own if surplus else own + shared if has_help else shared + own
+
+    def _occupy(self, worker: Worker, queues: list[deque[Task]], now: float) -> None:
+        queue = next(filter(None, queues), None)
+        if queue is None:
+            if worker.closed:
+                self.commands.append(Run(worker.number, Work(None, Span(0, 0), worker.closed)))
+                worker.closed = []
+            return
+        task = queue[0]
+        if worker is not self.caller:
+            # A task without a slot returns its result in the message. That is slow, but it means
+            # that a full ring can never stop the stream.
+            task.slot = self._slots.allocate(task.slot_bytes)
+            if task.slot is None and any(not _is_stalled(other, now) for other in self.busy()):
+                return
+        queue.popleft()
+        if task.handle is not None:
+            self._owners[task.handle] = worker
+            worker.handles.add(task.handle)
+        slot = Span(task.slot.address, task.slot.size) if task.slot else Span(0, 0)
+        self.commands.append(Run(worker.number, Work(task.order, slot, worker.closed)))
+        worker.task, worker.since, worker.closed = task, now, []
+
+    def _close_dropped(self) -> None:
+        while self._dropped:
+            handle = self._dropped.pop()
+            worker = self._owners.pop(handle, None)
+            for queue in [worker.queue] if worker else [self._opening, self.caller.queue]:
+                for task in [task for task in queue if task.handle == handle]:
+                    queue.remove(task)
+            if worker:
+                worker.handles.remove(handle)
+                worker.closed.append(handle)
+
+    def _watch(self, now: float) -> None:
+        for worker in self.busy():
+            if worker.leaving or worker.task is None:
+                continue
+            if self._task_timeout and now >= worker.since + self._task_timeout:
+                self._kill(
+                    worker, f"made no progress for {self._task_timeout:g} s (timeout's `task`) and was killed"
+                )
+            elif worker.task.abandoned and _is_stalled(worker, now):
+                self._kill(worker, "was stuck in work that is no longer needed")
+
+    def _kill(self, worker: Worker, reason: str) -> None:
+        worker.leaving = True
+        self.commands.append(Kill(worker.number, reason))
+
+    def _all_stalled(self, now: float) -> bool:
+        return all(_is_stalled(w, now) and w.task and w.task.handle is not None for w in self._regulars())
+
+    def _resize(self, now: float) -> None:
+        regulars = self._regulars()
+        for _ in range(self.target - len(regulars)):
+            self._start(stand_in=False)
+        spare = [worker for worker in regulars if worker.ready and not worker.task and not worker.handles]
+        for worker in spare[::-1][: max(len(regulars) - self.target, 0)]:
+            worker.leaving = True
+            self.commands.append(Stop(worker.number))
+        needed = self._keep_stand_in or ((self._assembling or self._floating) and self._all_stalled(now))
+        if needed and not any(worker.stand_in and not worker.leaving for worker in self.workers.values()):
+            self._start(stand_in=True)
+
+    def _start(self, stand_in: bool) -> None:
+        worker = Worker(next(self._numbers), stand_in)
+        self.workers[worker.number] = worker
+        self.commands.append(Start(worker.number))
+
+
+def _is_stalled(worker: Worker, now: float) -> bool:
+    return worker.task is not None and now >= worker.since + _STALLED

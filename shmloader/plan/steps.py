@@ -1,0 +1,139 @@
+"""How many batches an epoch has, and how all ranks come to take the same number."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from shmloader.arrays import Ints
+from shmloader.errors import ConfigError
+from shmloader.plan.batcher import Batcher, Batches, Quota, State
+from shmloader.plan.context import Context
+from shmloader.plan.cuts import even_sizes
+from shmloader.plan.outline import Outline, Shards
+from shmloader.plan.pipeline import is_foreseeable
+from shmloader.plan.settings import Settings
+
+
+class Steps:
+    def __init__(self, outline: Outline, settings: Settings) -> None:
+        self._outline, self._settings, self._shape = outline, settings, settings.shape
+        self.quota = lru_cache(maxsize=4)(self._quota)
+
+    def unknown_because(self) -> str | None:
+        """Why the number of batches in a pass cannot be known, if it cannot."""
+        if self._outline.count() is None:
+            return "a generator, `filter`, `flat_map`, a weighted mix or a sampler without a length hides it"
+        if self._settings.skip_errors:
+            return "skip_errors may leave samples out"
+        if self._shape.starved:
+            return "WhenStarved adds batches"
+        if (
+            self._shape.buckets
+            and self._shape.counts_by_length
+            and not is_foreseeable(self._outline, self._settings)
+        ):
+            return "these buckets depend on lengths that are not known in advance (see `lengths` of Buckets)"
+        return None
+
+    def check(self, epoch: int) -> None:
+        """Refuse a partition that cannot work."""
+        world_size = self._shape.world_size
+        for part in self._outline.parts():
+            if isinstance(part, Shards) and part.shards < world_size > 1:
+                raise ConfigError(
+                    f"partition shares a generator out by its shards, but there are {part.shards} for {world_size} "
+                    "ranks. Pass more `shards`, or partition=(0, 1) if each rank makes its own data."
+                )
+        if self._shape.in_step and (reason := self.unknown_because()):
+            raise ConfigError(
+                f"the ranks cannot be given equal numbers of steps, since the count is unknown: {reason}. "
+                "Pass batches_per_epoch, or partition=Partition(even=False) if they need not keep in step."
+            )
+        self.quota(epoch)
+
+    def samples(self, rank: int) -> int:
+        return (self._outline.count(rank, self._shape.world_size) or 0) * self._shape.reuse
+
+    def in_epoch(self, epoch: int) -> int:
+        """The batches of an epoch that is one pass."""
+        quota = self.quota(epoch)
+        return quota.steps if quota else len(self._sizes(self._settings.rank, epoch))
+
+    def rolled(self, passes: int) -> int:
+        """The full batches in the first so many passes of a rolling stream."""
+        shape = self._shape
+        ranks = range(shape.world_size) if shape.in_step else [self._settings.rank]
+        if shape.in_step or shape.world_size == 1:
+            return passes * sum(map(self.samples, ranks)) // (len(ranks) * shape.rows)
+        return passes * self.samples(self._settings.rank) // shape.rows
+
+    def next_rolled(self, batches: int) -> int:
+        """The least of those counts that is more than `batches`, for ranks that roll in step."""
+        shape = self._shape
+        total = sum(map(self.samples, range(shape.world_size)))
+        return (
+            self.rolled(-(-(batches + 1) * shape.world_size * shape.rows // total)) if total else batches + 1
+        )
+
+    def state_after(self, start: int, batches: int) -> State:
+        """This rank's state so many batches after the start of a stream, found from another rank's count."""
+        if not batches or not is_foreseeable(self._outline, self._settings):
+            return {"pass": start, "skip": batches}
+        batcher = Batcher(Context(self._settings, dry=True), self._outline, {"pass": start}, self.quota)
+        for cut in _cuts(batcher):
+            if batches <= len(cut):
+                return cut.bookmark.after(cut.first + batches)
+            batches -= len(cut)
+        raise ConfigError("the state lies past the end of this rank's data")
+
+    def _sizes(self, rank: int, epoch: int) -> Ints:
+        """The batches that a rank would cut if left alone."""
+        shape = self._shape
+        if shape.counts_by_length:
+            keeping = replace(shape, last_batch="drop" if shape.last_batch == "drop" else "keep")
+            context = Context(replace(self._settings, shape=keeping, rank=rank), dry=True)
+            cuts = _cuts(Batcher(context, self._outline, {"pass": epoch}, lambda epoch: None))
+            return np.concatenate([np.empty(0, np.int64), *(cut.real for cut in cuts)])
+        count = self.samples(rank)
+        return even_sizes(count - count % shape.rows if shape.last_batch == "drop" else count, shape.rows)
+
+    def _quota(self, epoch: int) -> Quota | None:
+        shape = self._shape
+        if not shape.in_step or shape.endless:
+            return None
+        each = [self._sizes(rank, epoch) for rank in range(shape.world_size)]
+        steps, fewest_rows = max(map(len, each)), min(int(sizes.sum()) for sizes in each)
+        if shape.last_batch == "drop" and (not shape.has_token_budget or fewest_rows < steps):
+            return Quota(min(map(len, each)), {})
+        fills = shape.last_batch == "fill" and not shape.has_token_budget and fewest_rows
+        if fewest_rows < steps and not fills:
+            raise ConfigError(
+                f"the {shape.world_size} ranks cannot take equal steps without filler: one needs {steps} steps, and "
+                f'another has only {fewest_rows} samples. Choose last_batch="drop" or "fill" (which needs a sample '
+                "for each rank), or partition=Partition(even=False)."
+            )
+        own = each[self._settings.rank]
+        splits, extra = {}, steps - len(own)
+        for most in (2, None):  # halve batches from the end, and cut finer only if that is not enough
+            for index in range(len(own) - 1, -1, -1):
+                if not extra:
+                    break
+                more = min(extra, min(most or own[index], own[index]) - splits.get(index, 1))
+                if more:
+                    splits[index], extra = int(splits.get(index, 1) + more), int(extra - more)
+        if extra:
+            splits[len(own) - 1] = splits.get(len(own) - 1, 1) + extra  # batches of filler alone
+        return Quota(steps, splits)
+
+
+def _cuts(batcher: Batcher) -> Iterator[Batches]:
+    """The batches of a dry run. In a stream of several passes, they go on past the end of each."""
+    while True:
+        batcher.rows.pump(batcher.want() + (1 << 16))
+        cut = batcher.take(1 << 16)
+        if isinstance(cut, Batches):
+            yield cut
+        elif cut is not None:
+            return

@@ -1,0 +1,238 @@
+"""Stages that send rows through workers and keep their order: decoding chunks, and `map` and its kin."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shmloader.arrays import Ints
+from shmloader.plan.context import Pass, deadly
+from shmloader.plan.failure import Failure, Origin
+from shmloader.plan.orders import ROW_MASK, Load, Order, Packed, Result, Transform
+from shmloader.plan.outline import Chunks
+from shmloader.plan.pace import Pace
+from shmloader.plan.placement import Claim, Placement
+from shmloader.plan.rows import Block, Rows
+from shmloader.plan.scheduler import STRIKES, Task
+from shmloader.plan.stream import Opener, Position, Stream, skipped
+
+_MOST_INPUTS = 4096
+
+
+@dataclass(eq=False)
+class _Job:
+    inputs: Rows
+    position: int
+    mark: Any = None
+    task: Task | None = None
+    claim: Claim | None = None
+    outputs: list[Rows] | None = None
+    strikes: int = 0
+    suspect: bool = False
+    """It is done one input at a time, to find one that kills its worker."""
+
+    def split(self, count: int) -> list["_Job"]:
+        """Keep the first inputs, and return the job of the others, if there are any."""
+        if count >= len(self.inputs):
+            return []
+        rest = _Job(self.inputs[count:], self.position + count, self.mark, suspect=self.suspect)
+        self.inputs, self.mark = self.inputs[:count], None
+        return [rest]
+
+
+class _Tasked(Stream):
+    """Its mark is the position of its input, and the number of inputs so far."""
+
+    where = ""
+
+    def __init__(
+        self, run: Pass, pace: Pace, one_to_one: bool, open_input: Opener, position: Position
+    ) -> None:
+        mark, skip = position or (None, 0)
+        before, self._position = mark or (None, 0)
+        if one_to_one:
+            before, self._position, skip = skipped(before, skip), self._position + skip, 0
+        super().__init__([before, self._position], skip)
+        self._run, self._pace, self._input = run, pace, open_input(before)
+        self._jobs: list[_Job] = []
+
+    def _order(self, job: _Job) -> Order:
+        raise NotImplementedError
+
+    def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
+        raise NotImplementedError
+
+    def _foreseen(self, inputs: Rows) -> Rows:
+        """The outputs, as far as a dry run needs them."""
+        return inputs
+
+    def _advance(self, want: int) -> None:
+        self._jobs = [each for job in self._jobs for each in (job, *self._collect(job))]
+        self._emit_finished()
+        wanted = self._missing(want) / self._pace.outputs
+        in_hand = sum(len(job.inputs) for job in self._jobs)
+        self._input.pump(math.ceil(min(wanted, 1 << 20)) - in_hand)
+        self._submit(math.ceil(wanted) - in_hand, in_hand)
+        self._emit_finished()
+        if not self._jobs and self._input.drained:
+            self._end(self._input.failure)
+
+    def _emit_finished(self) -> None:
+        ordered = self._run.context.shape.ordered
+        for job in list(self._jobs):
+            if job.outputs is not None:
+                self._jobs.remove(job)
+                for rows in job.outputs:
+                    self._emit(rows)
+                if job.mark:
+                    self._mark(job.mark)
+            elif ordered:
+                break
+
+    def _submit(self, allowed: int, in_hand: int) -> None:
+        """Start the jobs that have no task, and new ones for up to `allowed` more inputs."""
+        context = self._run.context
+        workers = context.scheduler.target
+        fair_share = -(-(in_hand + min(allowed, self._input.ready)) // workers)
+        size = max(1, min(self._pace.count(context.task_bytes()), fair_share, _MOST_INPUTS))
+        room = 2 * workers - sum(job.task is not None for job in self._jobs)
+        i = 0
+        while room > 0:
+            if i == len(self._jobs):
+                count = min(allowed, self._input.ready, allowed if context.dry else size)
+                if count <= 0:
+                    break
+                inputs = self._input.take(count)
+                allowed, self._position = allowed - count, self._position + count
+                self._jobs.append(
+                    _Job(inputs, self._position - count, [self._input.position(), self._position])
+                )
+            job, i = self._jobs[i], i + 1
+            if job.task or job.outputs is not None:
+                continue
+            failure_at = job.inputs.first_failure()
+            if context.dry:
+                job.outputs = [self._foreseen(job.inputs)]
+            elif failure_at == 0:
+                self._jobs[i:i] = job.split(1)
+                job.outputs = [job.inputs]
+            else:
+                self._jobs[i:i] = job.split(1 if job.suspect else min(size, failure_at or size))
+                order = self._order(job)
+                slot_bytes = self._pace.slot_bytes(len(job.inputs), job.claim is not None)
+                homes = job.claim.slots if job.claim else ()
+                job.task = context.scheduler.submit(Task(order, self._pace, slot_bytes, job.inputs, homes))
+                room -= 1
+
+    def _collect(self, job: _Job) -> list[_Job]:
+        """Take in what became of a job's task, and return the job of any inputs that it did not reach."""
+        task = job.task
+        result = task.results[-1] if task and task.results and task.results[-1].final else None
+        if task is None or (result is None and task.crash is None):
+            return []
+        if job.claim:
+            job.claim.keep(result.consumed if result else 0)
+        job.task = job.claim = None
+        if result is not None:
+            rest = job.split(result.consumed)
+            job.outputs = self._rows_of(job, task, result)
+            return rest
+        if len(job.inputs) > 1 and (job.strikes or len(job.inputs) <= 256):
+            job.suspect, job.strikes = True, 0
+        else:
+            job.strikes += 1
+        if job.strikes == STRIKES:
+            job.outputs = [Rows.of_failure(deadly(task.crash or "", job.inputs.origin(0), self.where))]
+        return []
+
+
+class Transformed(_Tasked):
+    where = "in the source's functions"
+
+    def __init__(
+        self,
+        run: Pass,
+        source: int,
+        one_to_one: bool,
+        measure: bool,
+        placement: Placement | None,
+        open_input: Opener,
+        position: Position,
+    ) -> None:
+        super().__init__(run, run.context.paces["transform", source], one_to_one, open_input, position)
+        self._source, self._one_to_one, self._measure, self._placement = (
+            source,
+            one_to_one,
+            measure,
+            placement,
+        )
+
+    def _order(self, job: _Job) -> Order:
+        if self._placement and self._pace.large:
+            job.claim = self._placement.claim(job.position + np.arange(len(job.inputs)), self._pace.large)
+        key, homes = self._run.key(self._source, "transform"), job.claim.homes if job.claim else None
+        return Transform(self._source, job.inputs.for_worker(), key, job.position, self._measure, homes)
+
+    def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
+        made = []
+        for output in result.outputs:
+            if isinstance(output, Packed):
+                made.append(self._run.context.rows_of(output, task))
+                if self._one_to_one and not self._measure and job.inputs.lengths is not None:
+                    made[-1].lengths = job.inputs.lengths[: output.count]
+            elif isinstance(output, Failure):
+                output.origin = job.inputs.origin(-1)
+                made.append(Rows.of_failure(output))
+        return made
+
+
+class Loaded(_Tasked):
+    """Its inputs are `Stretches`. Sizes, and lengths if known, come from the index, as in a dry run."""
+
+    where = "while decoding"
+
+    def __init__(
+        self, run: Pass, outline: Chunks, measure: bool, open_input: Opener, position: Position
+    ) -> None:
+        pace = run.context.paces["decode", outline.source]
+        if pace.seconds is None and len(outline.counts):
+            pace.outputs, pace.nbytes = float(outline.counts.mean()), float(outline.nbytes.max())
+            pace.sample_bytes = int(outline.nbytes.sum() // outline.counts.sum())
+        super().__init__(run, pace, False, open_input, position)
+        self._outline, self._measure = outline, measure
+
+    def _order(self, job: _Job) -> Order:
+        starts = job.inputs.refs & ROW_MASK
+        return Load(self._outline.source, starts.tolist(), job.inputs.each_size().tolist(), self._measure)
+
+    def _foreseen(self, inputs: Rows) -> Rows:
+        return Rows.of_block(Block(), inputs.nbytes(), self._sizes(inputs), self._lengths(inputs))
+
+    def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
+        made, at = [], 0
+        for output in result.outputs:
+            if isinstance(output, Packed):
+                inputs = job.inputs[at : (at := at + output.inputs)]
+                stretches = zip((inputs.refs & ROW_MASK).tolist(), inputs.each_size().tolist(), strict=True)
+                origins = [(Origin(self._outline.source, None, start), count) for start, count in stretches]
+                output.sizes = self._sizes(inputs)
+                output.lengths = output.lengths if self._measure else self._lengths(inputs)
+                made.append(self._run.context.rows_of(output, task, origins))
+            elif isinstance(output, Failure):
+                made.append(Rows.of_failure(output))
+        return made
+
+    def _sizes(self, inputs: Rows) -> Ints | int:
+        chunks = np.searchsorted(self._outline.bounds, inputs.refs & ROW_MASK, "right") - 1
+        sizes = self._outline.nbytes[chunks] // self._outline.counts[chunks]
+        return int(sizes[0]) if (sizes == sizes[0]).all() else np.repeat(sizes, inputs.each_size())
+
+    def _lengths(self, inputs: Rows) -> Ints | None:
+        known = self._outline.lengths
+        stretches = zip((inputs.refs & ROW_MASK).tolist(), inputs.each_size().tolist(), strict=True)
+        return (
+            None
+            if known is None
+            else np.concatenate([known[start : start + count] for start, count in stretches])
+        )

@@ -1,0 +1,147 @@
+"""Consecutive windows of a stream, each repeated for `reuse` and permuted whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shmloader.arrays import Ints
+from shmloader.checks import format_bytes
+from shmloader.errors import ConfigError
+from shmloader.plan.context import Pass
+from shmloader.plan.draws import permutation
+from shmloader.plan.failure import Failure
+from shmloader.plan.placement import Placement
+from shmloader.plan.rows import Rows
+from shmloader.plan.stream import Opener, Position, Stream
+
+
+@dataclass(frozen=True)
+class WindowRule:
+    source: int
+    most_rows: int
+    most_bytes: int | None
+    """With this, the size is ours to choose, and is a whole number of batches."""
+    reuse: int
+    permute: bool
+    in_ring: bool
+
+
+class Window(Stream):
+    """Each window is emitted as one piece. Its mark is the position of its input, and the rows before."""
+
+    def __init__(
+        self, run: Pass, rule: WindowRule, placement: Placement | None, open_input: Opener, position: Position
+    ) -> None:
+        mark, skip = position or (None, 0)
+        super().__init__(mark, skip)
+        before, self._start = mark or (None, 0)
+        self._run, self._rule = run, rule
+        self._weighed: dict[Rows, int] = {}
+        self._forecast = _Forecast(run, rule, self._start)
+        if placement and rule.permute:
+            placement.destination = self._forecast.destination
+        self._input = open_input(before)
+
+    def _advance(self, want: int) -> None:
+        while not self.ended:
+            size = self._forecast.size
+            self._input.pump((size or 1) + self._missing(want) // self._rule.reuse)
+            count = self._complete()
+            if count:
+                self._close(count)
+            elif self._input.ended and not self.ended:
+                self._run.context.pass_sizes[self._rule.source] = self._start
+                self._end(self._input.failure)
+            elif self._forecast.size == size:
+                break
+            if count and self._missing(want) <= 0 and not self._input.ended:
+                self._input.pump((self._forecast.size or 1) + self._missing(want) // self._rule.reuse)
+                break
+
+    def _complete(self) -> int:
+        """The size of the next window if all its rows are ready, and else 0."""
+        rule, source, context = self._rule, self._input, self._run.context
+        if not source.ready:
+            return 0
+        self._weighed = {piece: self._weighed.get(piece) or piece.nbytes() for piece in source.pieces}
+        nbytes = sum(self._weighed.values())
+        mean = nbytes / source.ready
+        self._forecast.size = size = self._rounded(
+            rule.most_bytes / mean if rule.most_bytes and mean else rule.most_rows
+        )
+        context.window_samples = size
+        count = self._rounded(rule.most_rows)
+        if rule.most_bytes is not None and nbytes > rule.most_bytes:
+            totals = np.concatenate([piece.each_size() for piece in source.pieces]).cumsum()
+            count = self._rounded(int(np.searchsorted(totals, rule.most_bytes, "right")))
+        if rule.in_ring:
+            context.window_bytes[rule.source] = int(mean * size)
+            if mean * min(source.ready, count) > context.settings.memory:
+                self._end(
+                    Failure.of(
+                        too_little_memory(
+                            context.settings.memory, f"a window of {size:,} samples", mean * size
+                        )
+                    )
+                )
+                return 0
+        if count <= source.ready:
+            return count
+        return source.ready if source.ended and not source.failure else 0
+
+    def _rounded(self, rows: float) -> int:
+        if self._rule.most_bytes is None:
+            return self._rule.most_rows
+        batch = self._run.context.shape.rows
+        return max(int(min(rows, self._rule.most_rows)) // batch, 1) * batch
+
+    def _close(self, count: int) -> None:
+        rows, rule = self._input.take(count), self._rule
+        if count > 1 << 16:
+            rows = Rows(
+                rows.shelf, rows.refs, rows.nbytes() // count, rows.lengths
+            )  # spares permuting the sizes
+        if rule.permute:
+            order = self._forecast.order(self._start, count * rule.reuse)
+            rows = rows[order % count if rule.reuse > 1 else order]
+        self._start = self._forecast.start = self._start + count
+        self._weighed = {}
+        self._emit(rows)
+        self._mark([self._input.position(), self._start])
+
+
+class _Forecast:
+    """Where rows will be after the shuffle, if the windows to come have the size that is expected."""
+
+    def __init__(self, run: Pass, rule: WindowRule, start: int) -> None:
+        self.start, self.size = start, rule.most_rows if rule.most_bytes is None else None
+        self._run, self._source = run, rule.source
+        self._inverses: dict[tuple[int, int], Ints] = {}
+
+    def order(self, start: int, count: int) -> Ints:
+        return permutation(self._run.order_key(self._source, "window", start), count)
+
+    def destination(self, positions: Ints) -> Ints | None:
+        if self.size is None:
+            return None
+        self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
+        starts = positions - (positions - self.start) % self.size
+        total = self._run.context.pass_sizes.get(self._source, 0)
+        destinations = np.empty_like(positions)
+        for start in set(starts.tolist()):
+            inside = starts == start
+            offsets = positions[inside] - start
+            count = total - start if 0 < total - start < self.size else self.size
+            if (start, count) not in self._inverses:
+                self._inverses[start, count] = np.r_[self.order(start, count).argsort(), count : self.size]
+            destinations[inside] = start + self._inverses[start, count].take(offsets, mode="clip")
+        return destinations
+
+
+def too_little_memory(limit: int, what: str, nbytes: float) -> ConfigError:
+    comfortable = format_bytes(3 * nbytes)
+    return ConfigError(
+        f"{what} needs {format_bytes(nbytes)} ({int(nbytes):,} bytes) of memory, but the ring is limited to "
+        f"{format_bytes(limit)}, by `memory` or by what this process may use. Pass memory={comfortable!r}, which "
+        "leaves room for the queues, or make it smaller with shuffle=<samples> or batch_size."
+    )

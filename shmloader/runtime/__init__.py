@@ -1,0 +1,1 @@
+"""All input and output: shared memory, sockets and processes."""

@@ -1,0 +1,76 @@
+"""Messages over a socket."""
+
+import pickle
+import select
+import socket
+import struct
+import threading
+from typing import Any
+
+_LENGTH = struct.Struct("<Q")
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Channel:
+    """Reading raises EOFError once the other end is gone. Writing to it does nothing."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)  # whatever default timeout the user has set
+        self.socket = connection
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        self._sending = threading.Lock()
+
+    def send(self, message: Any) -> None:
+        frame = _frame(message)
+        with self._sending:
+            try:
+                self.socket.sendall(frame, _NO_SIGPIPE)
+            except ConnectionError:
+                pass
+
+    def post(self, message: Any) -> None:
+        """Queue a message for `flush`. The coordinator must never block on a peer."""
+        self._outgoing += _frame(message)
+
+    def flush(self) -> bool:
+        """Write what the socket takes now, and say whether more is left."""
+        try:
+            while self._outgoing:
+                del self._outgoing[: self.socket.send(self._outgoing, socket.MSG_DONTWAIT | _NO_SIGPIPE)]
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            self._outgoing.clear()
+        return False
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether there is something to read within so many seconds."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(None if timeout is None else min(max(timeout, 0) * 1000, 1e9)))
+
+    def receive(self, block: bool = False) -> list[Any]:
+        """The messages that one read completes, which may be none."""
+        try:
+            data = self.socket.recv(96 << 10, 0 if block else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._incoming += data
+        messages = []
+        while len(self._incoming) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._incoming)[0]
+            if len(self._incoming) < end:
+                break
+            with memoryview(self._incoming) as view:
+                messages.append(pickle.loads(view[_LENGTH.size : end]))
+            del self._incoming[:end]
+        return messages
+
+
+def _frame(message: Any) -> bytes:
+    data = pickle.dumps(message, 5)
+    return _LENGTH.pack(len(data)) + data

@@ -1,0 +1,176 @@
+"""The coordinator process: it drives the plan, and cleans up after everyone.
+
+It runs no user code, leads its own session, adopts orphans, and watches the caller. So whichever
+process dies, in whatever way, one that is not stuck is left to end the others.
+"""
+
+import contextlib
+import gc
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from typing import Any, NamedTuple
+
+from shmloader.errors import WorkerError
+from shmloader.plan.failure import Failure
+from shmloader.plan.messages import Ask, Fatal
+from shmloader.plan.orders import Result
+from shmloader.plan.outline import Outline
+from shmloader.plan.plan import Plan
+from shmloader.plan.scheduler import STRIKES, Kill, Run, Start, Stop, Store
+from shmloader.plan.settings import Settings
+from shmloader.randomness import Dice
+from shmloader.runtime import shipping, system
+from shmloader.runtime.channel import Channel
+from shmloader.runtime.forking import Nursery, reset_signals, run_and_exit
+from shmloader.runtime.pool import Died, Pool
+from shmloader.runtime.ring import Mapping
+from shmloader.runtime.worker import Hello
+from shmloader.work.job import Job
+
+
+class Setup(NamedTuple):
+    outline: Outline
+    settings: Settings
+    argv: list[str]
+
+
+def main() -> None:
+    """The entry of a fresh interpreter, whose standard input is the socket to the caller."""
+    run_and_exit(lambda: coordinate(socket.socket(fileno=os.dup(0)), None))
+
+
+def coordinate(connection: socket.socket, inherited: tuple[Job, Dice] | None) -> None:
+    os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
+    os.close(nothing)
+    reset_signals()
+    system.adopt_orphans()
+    caller, messages = Channel(connection), list[Any]()
+    try:
+        descriptors = socket.recv_fds(connection, 1, 3)[1]
+        while not messages:
+            messages = caller.receive(block=True)
+    except (EOFError, ConnectionError):
+        return
+    ring, job, *caller_death = descriptors
+    setup = messages.pop(0)
+    sys.argv = setup.argv
+    nursery = Nursery(
+        Mapping(ring), system.anonymous_file("stacks"), inherited or shipping.map_job(job), os.getpid()
+    )
+    os.close(ring)
+    os.close(job)
+    gc.freeze()
+    _Coordinator(Plan(setup.outline, setup.settings), caller, caller_death, nursery).run(messages)
+
+
+class _Coordinator:
+    def __init__(self, plan: Plan, caller: Channel, caller_death: list[int], nursery: Nursery) -> None:
+        self._plan, self._caller, self._caller_death, self._ring = plan, caller, caller_death, nursery.ring
+        self._selector = selectors.PollSelector()
+        self._selector.register(caller.socket, selectors.EVENT_READ, caller)
+        for descriptor in caller_death:  # a child that the caller forked may keep its socket open
+            self._selector.register(descriptor, selectors.EVENT_READ, None)
+        self._pool = Pool(nursery, self._selector, self._close_in_child)
+        self._stillborn = 0
+        self._backed_up: set[Channel] = set()
+
+    def run(self, messages: list[Any]) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        try:
+            for message in messages:
+                self._hear_caller(message)
+            while self._act():
+                self._wait()
+        except (EOFError, SystemExit):
+            pass
+        except Exception as error:
+            failure = Failure.of(error)
+            self._caller.post(Fatal(Failure.fatal(WorkerError(f"the coordinator failed:\n{failure.trace}"))))
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            self._pool.close()
+        for span in self._plan.close():
+            self._ring.discard(span.address, span.address + span.size)
+        self._caller.post(self._plan.report(time.monotonic()))
+        self._caller.flush()
+
+    def _act(self) -> bool:
+        """Carry out the plan's next step, and say whether to go on."""
+        written = {self._caller, *self._backed_up}
+        commands = self._plan.step(time.monotonic())
+        for command in commands:
+            match command:
+                case Run(worker, work):
+                    (channel := self._pool.children[worker].channel).post(work)
+                    written.add(channel)
+                case Store(address, data):
+                    self._ring.view(address, len(data)).data[:] = data
+                case Start(worker):
+                    self._pool.start(worker)
+                case Stop(worker):
+                    self._pool.stop(worker)
+                case Kill(worker, reason):
+                    self._pool.kill(worker, reason)
+        messages, self._plan.to_caller = self._plan.to_caller, []
+        for message in messages:
+            self._caller.post(message)
+        for channel in written:
+            self._flush(channel)
+        return not any(isinstance(message, Fatal) for message in messages)
+
+    def _flush(self, channel: Channel) -> None:
+        is_backed_up = channel.socket.fileno() >= 0 and channel.flush()
+        if is_backed_up != (channel in self._backed_up):
+            self._backed_up ^= {channel}
+            with contextlib.suppress(KeyError, ValueError):  # the worker is gone
+                events = selectors.EVENT_READ | selectors.EVENT_WRITE * is_backed_up
+                self._selector.modify(channel.socket, events, self._selector.get_key(channel.socket).data)
+
+    def _wait(self) -> None:
+        now = time.monotonic()
+        deadline = self._plan.deadline(now)
+        for key, events in self._selector.select(None if deadline is None else deadline - now):
+            if key.data is None:
+                raise EOFError
+            if key.data is self._caller:
+                for message in self._caller.receive():
+                    self._hear_caller(message)
+            elif events & selectors.EVENT_READ:
+                for worker, message in self._pool.events(key.data):
+                    self._hear_worker(worker, message)
+
+    def _hear_caller(self, message: Any) -> None:
+        if not isinstance(message, Ask):
+            return self._plan.receive(message, time.monotonic())
+        report = self._plan.report(time.monotonic())
+        report.start_note = self._pool.start_note
+        report.stacks = {worker: self._pool.stack_of(worker) for worker in report.busy if message.stacks}
+        return self._plan.to_caller.append(report)
+
+    def _hear_worker(self, worker: int, message: Any) -> None:
+        scheduler = self._plan.scheduler
+        match message:
+            case Result():
+                scheduler.reported(worker, message, time.monotonic())
+            case Hello():
+                self._stillborn = 0
+                scheduler.joined(worker)
+            case Failure():
+                self._plan.to_caller.append(Fatal(message))
+            case Died(reason):
+                self._stillborn += not scheduler.workers[worker].ready
+                scheduler.died(worker, reason)
+                if self._stillborn >= STRIKES * scheduler.target:
+                    error = WorkerError(
+                        f"workers keep dying as they start and import the source's code: the last {reason}"
+                    )
+                    self._plan.to_caller.append(Fatal(Failure.fatal(error)))
+
+    def _close_in_child(self) -> None:
+        self._caller.socket.close()
+        for descriptor in self._caller_death:
+            os.close(descriptor)

@@ -1,0 +1,158 @@
+"""The shared memory, and the caller's leases on it.
+
+The ring is one sparse anonymous file, mapped whole by every process, so an offset is an address
+that all of them understand. Pages cost memory only once they are written. Who may write where is
+settled by messages alone: there are no locks or flags in it, so a killed process holds nothing.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from shmloader.arrays import Bytes, round_up
+from shmloader.checks import format_bytes
+from shmloader.errors import ConfigError
+from shmloader.plan.messages import Lease
+from shmloader.runtime.system import anonymous_file, libc
+
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def create_ring(size: int) -> int:
+    descriptor = anonymous_file("ring")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class Mapping:
+    """Unlike an `mmap` object it keeps no descriptor, so batches of many closed loaders can be kept."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.size = os.fstat(descriptor).st_size
+        self._address: int = libc.mmap(
+            None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
+        )
+        if self._address == -1:
+            reason = os.strerror(ctypes.get_errno())
+            raise ConfigError(
+                f"cannot map {format_bytes(self.size)} of shared memory ({reason}). Lower `memory`."
+            )
+        self._advise("MADV_DONTDUMP", 0, self.size)
+        self._mapped = [self._address, self.size]
+        weakref.finalize(self, _unmap, self._mapped).atexit = False
+
+    def view(self, start: int, size: int) -> Bytes:
+        """A new array. Every view of it keeps it alive, because its own base is not an array."""
+        return np.asarray(_Window(self, self._address + start, size))
+
+    def discard(self, start: int, end: int) -> None:
+        """Give the whole pages of a range back to the system, in every process."""
+        start, end = round_up(start, mmap.PAGESIZE), round_up(end, mmap.PAGESIZE) if end == self.size else end
+        if (size := (end - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            self._advise("MADV_REMOVE", start, size)
+
+    def shorten(self, size: int) -> None:
+        """Give up the address space past a size."""
+        size = round_up(max(size, 1), mmap.PAGESIZE)
+        if size < self.size:
+            libc.munmap(self._address + size, self.size - size)
+            self._mapped[1] = self.size = size
+
+    def _advise(self, advice: str, start: int, size: int) -> None:
+        if hasattr(mmap, advice):
+            libc.madvise(self._address + start, size, getattr(mmap, advice))
+
+
+def _unmap(mapped: list[int]) -> None:
+    libc.munmap(*mapped)
+
+
+class _Window:
+    def __init__(self, mapping: Mapping, address: int, size: int) -> None:
+        self._mapping = mapping
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+
+
+class _Watch(weakref.ref[Any]):
+    __slots__ = ("lease",)
+    lease: Lease
+
+
+class Leases:
+    """Keeps a slot from being reused while any array, tensor or slice refers to it."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        self._mapping = mapping
+        self._watches: dict[int, _Watch] = {}
+        self._dead: deque[_Watch] = (
+            deque()
+        )  # its `append` is the whole finalizer, so that is safe at any moment
+        self._released: list[int] = []
+        self._pinned = 0
+
+    def open(self, part: Lease | bytes, budget: int) -> Bytes:
+        """A view, or past the budget a copy: a caller that keeps its batches must not starve the ring."""
+        if not isinstance(part, Lease):
+            return np.frombuffer(bytearray(part), np.uint8)
+        view = self._mapping.view(part.address, part.size)
+        self._collect()
+        if self._pinned + part.pinned > budget:
+            self.decline(part)
+            return view.copy()
+        watch = self._watches[part.number] = _Watch(view, self._dead.append)
+        watch.lease = part
+        self._pinned += part.pinned
+        return view
+
+    def decline(self, part: Lease | bytes) -> None:
+        if isinstance(part, Lease):
+            self._released.append(part.number)
+
+    def released(self) -> list[int]:
+        self._collect()
+        released, self._released = self._released, []
+        return released
+
+    def close(self) -> None:
+        """Free all memory but what is held, and that as it is let go. No other process may be left."""
+        self._collect()
+        end = 0
+        for watch in sorted(self._watches.values(), key=lambda watch: watch.lease.address):
+            if (view := watch()) is not None:
+                start = watch.lease.address
+                self._mapping.discard(end, start)
+                end = max(end, start + watch.lease.size)
+                weakref.finalize(view, _discard_later, self._mapping, os.getpid(), start, end).atexit = False
+        self._mapping.discard(end, self._mapping.size)
+        self._mapping.shorten(end)
+
+    def _collect(self) -> None:
+        while self._dead:
+            lease = self._watches.pop(self._dead.popleft().lease.number).lease
+            self._pinned -= lease.pinned
+            self._released.append(lease.number)
+
+
+def _discard_later(mapping: Mapping, owner: int, start: int, end: int) -> None:
+    if os.getpid() == owner:
+        mapping.discard(start, end)

@@ -1,0 +1,63 @@
+"""The few calls to the operating system that Python does not wrap, and the killing of process trees."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import tempfile
+
+libc = ctypes.CDLL(None, use_errno=True)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+IS_LINUX = sys.platform == "linux"
+
+
+def anonymous_file(name: str) -> int:
+    """A file in memory. It has no name to leak, and does not count against /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(f"shmloader-{name}")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def adopt_orphans() -> None:
+    if IS_LINUX:
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    """The kernel does this, so it works while C code holds the GIL."""
+    if IS_LINUX:
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal_number)
+
+
+def kill_session(session: int) -> None:
+    import psutil
+
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == session:
+                kill(pid)
+
+
+def how_it_ended(status: int | None) -> str:
+    if status is None:
+        return "ended"
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in signal.Signals.__members__.values() else f"signal {-code}"
+    return f"was killed by {name}" + " (as happens when memory runs out)" * (code == -signal.SIGKILL)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,32 @@
+"""Say where each busy worker is, when the caller has waited too long."""
+
+from itertools import takewhile
+
+from shmloader.plan.messages import Report
+from shmloader.plan.orders import Assemble, Load, Order, Read
+from shmloader.work.job import Job
+
+
+def describe_stall(seconds: float, report: Report | None, job: Job) -> str:
+    lines = [f"no batch came for {seconds:.3g} s."]
+    for worker, (order, idle) in report.busy.items() if report else ():
+        lines.append(f"Worker {worker} is {_doing(order, job)}, and last made progress {idle:.1f} s ago:")
+        lines += _user_frames(report.stacks.get(worker, "") if report else "")
+    if len(lines) == 1:
+        lines.append("No worker is at a task: they are still starting, and importing the source's code.")
+    return "\n".join(lines)
+
+
+def _doing(order: Order, job: Job) -> str:
+    if isinstance(order, Assemble):
+        return f"making batch {order.index}"
+    source = job.sources[order.source]
+    if isinstance(order, Read):
+        return f"reading {source!r}, {source.locate(order.shard, order.start)} or later"
+    return f"decoding {source.locate(None, order.starts[0])}" if isinstance(order, Load) else f"in {source!r}"
+
+
+def _user_frames(dump: str) -> list[str]:
+    """The main thread's frames from faulthandler's dump, innermost last, without the worker's own loop."""
+    frames = [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  File")]
+    return list(takewhile(lambda frame: "runtime/worker.py" not in frame, frames))[::-1]

@@ -1,0 +1,145 @@
+"""The memory that one task may write: its slot, and the homes of its large rows."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
+from shmloader.columns.block import Layout
+from shmloader.columns.capture import Misfit
+from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.leaves import Arrays
+from shmloader.columns.pickling import Pickler
+from shmloader.columns.table import Table
+from shmloader.errors import LoaderError
+from shmloader.plan.failure import Failure
+from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
+
+
+class Arena:
+    def __init__(self, memory: Bytes, slot: Span, homes: Homes | None = None) -> None:
+        self.memory, self._slot, self._homes = memory, slot, homes
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.used = 0
+        self._unused_homes: dict[int, tuple[int, list[int]]] = {}
+
+    def allocate(self, size: int) -> Bytes:
+        """Bytes in the slot, or in private memory if it is full."""
+        start = self._reserve(size)
+        return np.empty(size, np.uint8) if start is None else self.memory[start : start + size]
+
+    def put(self, array: Array, leaf: int) -> int:
+        """Copy a large row to the next home for its field, or else into the slot."""
+        if leaf not in self._unused_homes:
+            field = len(self._unused_homes)
+            known = self._homes and field < len(self._homes.row_bytes) and self._homes
+            self._unused_homes[leaf] = (
+                (known.row_bytes[field], known.addresses[::-1, field].tolist()) if known else (0, [])
+            )
+        size, homes = self._unused_homes[leaf]
+        start = homes.pop() if homes else None
+        if start is None or size != array.nbytes:
+            start = self._reserve(array.nbytes)
+        if start is None:
+            raise Misfit
+        np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
+        return start
+
+    def pack(
+        self, tables: Iterable[Table], measure: Callable[[Table], Ints] | None, *, in_slot: bool = True
+    ) -> list[Output]:
+        """A block for each run of tables with one schema."""
+        return [
+            self._pack(list(run), measure, in_slot) for _, run in groupby(tables, lambda table: table.schema)
+        ]
+
+    def _pack(
+        self, tables: list[Table], measure: Callable[[Table], Ints] | None, in_slot: bool
+    ) -> Packed | Failure:
+        try:
+            lengths = np.concatenate(list(map(measure, tables))) if measure else None
+        except LoaderError as error:
+            return Failure.fatal(error)
+        layout = Layout(tables, self._slot.address + self.used, self.memory)
+        place: Span | bytes
+        if in_slot and (start := self._reserve(layout.size)) is not None:
+            place = Span(start, layout.size)
+            layout.write(self.memory[start : start + layout.size])
+        else:
+            layout = Layout(tables, 0, self.memory)
+            layout.write(private := np.zeros(layout.size, np.uint8))
+            place = private.tobytes()
+        fields = zip(tables[-1].schema.leaves, tables[-1].columns, strict=True)
+        row_bytes = (column.row_bytes() or 0 for leaf, column in fields if isinstance(leaf, Arrays))
+        large = tuple(size for size in row_bytes if size >= LARGE_ROW)
+        return Packed(
+            sum(table.count for table in tables), place, _sizes(tables), lengths, large, inputs=len(tables)
+        )
+
+    def _reserve(self, size: int) -> int | None:
+        if self.used + size > self._slot.size or not self._slot.size:
+            return None
+        start = self._slot.address + self.used
+        self.used += round_up(size)
+        return start
+
+
+def _sizes(tables: Sequence[Table]) -> Ints | int:
+    sizes = np.concatenate([table.sizes() for table in tables])
+    return int(sizes[0]) if (sizes == sizes[0]).all() else sizes
+
+
+class ParcelWriter:
+    """Pickles batches, one `add` after another, with the bytes of their arrays in the ring.
+
+    Arrays that already lie there are not copied. Small ones share a part, and so a lease.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena, self._base = arena, address_of(arena.memory)
+        self._pickles = io.BytesIO()
+        self._parts: list[Span | bytes] = [b""]
+        self._buffers: list[tuple[int, int, int]] = []
+        self._small = bytearray()
+
+    def add(self, batches: Iterable[Any]) -> None:
+        size, buffers = self._pickles.tell(), len(self._buffers)
+        try:
+            Pickler(self._pickles, 5, self._add_buffer).dump(batches)
+        except BaseException:
+            self._pickles.seek(size)
+            self._pickles.truncate()
+            del self._buffers[buffers:]
+            raise
+
+    def finish(self, cells: tuple[int, int]) -> Parcel:
+        self._add_buffer(pickle.PickleBuffer(self._pickles.getvalue()))
+        self._parts[0] = self._stored(np.frombuffer(self._small, np.uint8))
+        return Parcel(self._parts, self._buffers, cells)
+
+    def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        raw = buffer.raw()
+        if len(raw) < LARGE_ROW:
+            self._small += bytes(-len(self._small) % 64)
+            self._buffers.append((0, len(self._small), len(raw)))
+            self._small += raw
+            return
+        data = np.frombuffer(raw, np.uint8)
+        address = address_of(data) - self._base
+        self._buffers.append((len(self._parts), 0, len(data)))
+        self._parts.append(
+            Span(address, len(data)) if 0 <= address < len(self._arena.memory) else self._stored(data)
+        )
+
+    def _stored(self, data: Bytes) -> Span | bytes:
+        copy = self._arena.allocate(len(data))
+        if copy.base is None or not len(data):
+            return data.tobytes()
+        copy[:] = data
+        return Span(address_of(copy) - self._base, len(data))

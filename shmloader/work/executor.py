@@ -1,0 +1,158 @@
+"""One worker's state, and the way from an order to its result."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from shmloader.arrays import Bytes
+from shmloader.columns.block import pick
+from shmloader.columns.capture import Store
+from shmloader.columns.table import Table
+from shmloader.plan.failure import Failure, Origin
+from shmloader.plan.orders import (
+    ROW_BITS,
+    ROW_MASK,
+    TASK_SECONDS,
+    Assemble,
+    Draw,
+    Load,
+    Output,
+    Read,
+    Refs,
+    Result,
+    Transform,
+    Work,
+)
+from shmloader.randomness import Dice
+from shmloader.sources.indexed import InArrays, InSequence
+from shmloader.sources.source import Mapped
+from shmloader.work.arena import Arena
+from shmloader.work.assembling import Assembler, Failed
+from shmloader.work.job import Job
+from shmloader.work.reading import Reader
+from shmloader.work.transforming import Outcome, Transformer
+
+
+class Executor:
+    def __init__(self, job: Job, dice: Dice, memory: Bytes) -> None:
+        self._job, self._memory = job, memory
+        self._reader, self._assembler = Reader(job, dice), Assembler(job, dice)
+        self._transformers = [
+            Transformer(source.steps if isinstance(source, Mapped) else (), dice) for source in job.sources
+        ]
+
+    def run(self, work: Work) -> Result | None:
+        self._reader.close(work.closed)
+        order = work.order
+        if order is None:
+            return None
+        started, cpu = time.perf_counter(), time.thread_time()
+        arena = Arena(self._memory, work.slot, order.homes if isinstance(order, Read | Transform) else None)
+        match order:
+            case Read():
+                result = self._reader.read(order, arena)
+            case Draw():
+                result = self._reader.draw(order)
+            case Load():
+                result = self._reader.load(order, arena)
+            case Transform():
+                result = self._transform(order, arena)
+            case Assemble():
+                result = self._assembler.assemble(
+                    order, lambda start, end: self._batch_rows(order, start, end), arena
+                )
+        result.used, result.seconds, result.cpu_seconds = (
+            arena.used,
+            time.perf_counter() - started,
+            time.thread_time() - cpu,
+        )
+        return result
+
+    def news(self) -> tuple[int, list[Output]]:
+        """From another thread: a number that changes while a slow task makes progress, and what it has finished."""
+        position, outputs = self._reader.news()
+        return position + self._assembler.progress + sum(
+            each.progress for each in self._transformers
+        ), outputs
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _table(self, rows: Refs) -> Table:
+        if rows.source is None:
+            return pick(
+                self._memory,
+                rows.addresses,
+                rows.refs >> ROW_BITS,
+                rows.refs & ROW_MASK,
+                rows.spilled,
+                self._reader.unfile,
+            )
+        source = self._job.sources[rows.source]
+        assert isinstance(source, InArrays)
+        return source.table(rows.refs & ROW_MASK)
+
+    def _transform(self, order: Transform, arena: Arena) -> Result:
+        def store() -> Store:
+            arena.rewind()
+            return arena
+
+        if isinstance(self._job.sources[order.source], InArrays):
+            outcome = Outcome(len(order.rows.refs), self._table(order.rows))
+        else:
+            outcome = self._outcome(
+                order.source,
+                order.rows,
+                order.key + order.position,
+                time.perf_counter() + TASK_SECONDS,
+                store,
+            )
+        measure = (
+            (lambda table: np.array(outcome.lengths))
+            if outcome.lengths
+            else self._reader.measurer(order.measure)
+        )
+        outputs = arena.pack([outcome.table] if outcome.table else [], measure)
+        if outcome.error:
+            outputs.append(Failure.of(outcome.error, None, outcome.where))
+        return Result(outputs, consumed=outcome.consumed, step_seconds=outcome.step_seconds)
+
+    def _outcome(self, source: int, rows: Refs, seed: int, deadline: float, store: Any) -> Outcome:
+        indexed = None if rows.source is None else self._job.sources[rows.source]
+        if isinstance(indexed, InSequence):
+            return self._transformers[source].run(
+                indexed.data, (rows.refs & ROW_MASK).tolist(), seed, deadline, store
+            )
+        try:
+            samples = self._table(rows).samples()
+        except Exception as error:
+            if len(rows.refs) == 1:
+                return Outcome(1, error=error)
+            return self._outcome(
+                source, rows._replace(refs=rows.refs[: len(rows.refs) // 2]), seed, deadline, store
+            )
+        return self._transformers[source].run(None, samples, seed, deadline, store)
+
+    def _batch_rows(self, order: Assemble, start: int, end: int) -> Table:
+        rows = order.rows._replace(refs=order.rows.refs[start:end])
+        if order.transform is None:
+            return self._table(rows)
+        source, position = order.transform
+        outcome = self._outcome(
+            source, rows, order.key + (1 << 62) + position + start, math.inf, lambda: None
+        )
+        if outcome.error is None and outcome.consumed < end - start:
+            self._table(rows).samples()  # raises what cut the rows short
+        if outcome.error:
+            index = int(rows.refs[outcome.consumed - 1] & ROW_MASK)
+            raise Failed(
+                Failure.of(
+                    outcome.error,
+                    None if rows.source is None else Origin(rows.source, None, index),
+                    outcome.where,
+                )
+            )
+        assert outcome.table is not None
+        return outcome.table

@@ -1,0 +1,209 @@
+"""Read a generator in stretches, and replay it to where another worker was."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from shmloader import checks
+from shmloader.columns.batches import table_of_batch
+from shmloader.columns.capture import Capture, Store
+from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.leaves import Objects
+from shmloader.columns.table import Table
+from shmloader.errors import ConfigError, LoaderError, WorkerError
+from shmloader.plan.orders import Read
+from shmloader.sources.generators import Generated
+
+
+class Diverged(Exception):
+    """A replay did not give what the first run gave."""
+
+    def error(self, resumed: bool) -> LoaderError:
+        if resumed:
+            return ConfigError(
+                f"the state was saved from other data: {self}. If the generator cannot repeat itself, pass replay=False."
+            )
+        return WorkerError(
+            f"a worker died and its generator was replayed, but {self}. Make it repeatable (draw from "
+            "shmloader.rng(), sort listings), or pass replay=False."
+        )
+
+
+class Shard:
+    """An open generator. Another thread may `flush` while `pull` is blocked in it."""
+
+    def __init__(self, source: Generated, order: Read) -> None:
+        self.position = 0
+        """The samples that have been flushed or skipped."""
+        self.ended = False
+        self.stop: list[bool] = []
+        self.lock = threading.RLock()
+        self._limit = source.max_per_shard
+        if callable(self._limit):
+            drawn = self._limit(np.random.default_rng(order.key))
+            self._limit = checks.integer("the result of max_per_shard", drawn, 0)
+        self._items: Iterator[Any] = source.open(order.shard)
+
+    def begin(self, store: Store | None) -> None:
+        """Start a stretch."""
+        self.stop = []
+
+    def pull(self, count: int, deadline: float) -> None:
+        """Capture so many samples more, or fewer if the time is up or the shard ends."""
+        target = self.seen() + count
+        self._pull(min(target, self._limit) if isinstance(self._limit, int) else target, deadline)
+        self.ended |= self.seen() == self._limit
+
+    def seen(self) -> int:
+        raise NotImplementedError
+
+    def flush(self) -> tuple[list[Table], int | None]:
+        """What has been captured, and a digest of it if a replay can be expected to give the same."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self._items.close()  # type: ignore[attr-defined]
+
+    def replay(self, order: Read) -> None:
+        for check in order.checks:
+            if check.start >= self.position:
+                self._skip_to(check.start)
+                self.begin(None)
+                self.pull(check.size, np.inf)
+                digest = self.flush()[1]
+                if self.position == check.start + check.size and not _agree(digest, check.digest):
+                    raise Diverged(
+                        f"it yields something else than before among samples {check.start} to {self.position - 1}"
+                    )
+        self._skip_to(order.start)
+        if self.position < order.start:
+            raise Diverged(f"it ends after {self.position} samples, and had {order.start} or more before")
+
+    def _pull(self, target: int, deadline: float) -> None:
+        raise NotImplementedError
+
+    def _skip_to(self, position: int) -> None:
+        raise NotImplementedError
+
+
+class SampleShard(Shard):
+    _capture = Capture()
+
+    def begin(self, store: Store | None) -> None:
+        with self.lock:
+            self._capture, self._was_flushed = Capture(store=store), False
+            self._capture.lock, self.stop = self.lock, self._capture.stop
+
+    def seen(self) -> int:
+        with self.lock:
+            return self.position + len(self._capture)
+
+    def flush(self) -> tuple[list[Table], int | None]:
+        with self.lock:
+            table = self._capture.flush()
+            if table is None:
+                return [], None
+            self.position += table.count
+            # A schema that was widened for earlier samples would not be in a replay of these alone.
+            comparable = not (self._capture.widened and self._was_flushed)
+            self._was_flushed = True
+            return [table], _digest([table]) | self._capture.widened if comparable else None
+
+    def _pull(self, target: int, deadline: float) -> None:
+        step, seen = 4, self.seen()
+        while seen < target:
+            expected = min(seen + step, target)
+            self._capture.add(islice(self._items, expected - seen))
+            step, seen = min(4 * step, 2048), self.seen()
+            if self.stop:
+                break
+            self.ended = seen < expected
+            if self.ended or time.perf_counter() > deadline:
+                break
+
+    def _skip_to(self, position: int) -> None:
+        for self.position, _ in zip(range(self.position + 1, position + 1), self._items, strict=False):  # noqa: B020
+            pass
+
+
+class BatchShard(Shard):
+    """Each item holds many samples."""
+
+    def __init__(self, source: Generated, order: Read) -> None:
+        super().__init__(source, order)
+        self._tables: deque[Table] = deque()
+        self._rest: Table | None = None
+        self._is_borrowed = False
+        """Whether the latest item's rows still lie in the generator's own arrays."""
+
+    def seen(self) -> int:
+        with self.lock:
+            return self.position + sum(table.count for table in self._tables)
+
+    def flush(self) -> tuple[list[Table], int | None]:
+        with self.lock:
+            tables, self._tables = list(self._tables), deque()
+            self.position += sum(table.count for table in tables)
+            if self._rest and self._is_borrowed:
+                self._rest = _owned(self._rest)
+            self._is_borrowed = False
+        return tables, _digest(tables) if tables else None
+
+    def _pull(self, target: int, deadline: float) -> None:
+        seen = self.seen()
+        while seen < target and (table := self._next(target - seen)):
+            with self.lock:
+                self._tables.append(table)
+            seen += table.count
+            if self.stop or time.perf_counter() > deadline:
+                break
+
+    def _skip_to(self, position: int) -> None:
+        while self.position < position and (table := self._next(position - self.position)):
+            self.position += table.count
+
+    def _next(self, most: int) -> Table | None:
+        with self.lock:
+            if self._rest is None and self._is_borrowed and self._tables:
+                self._tables[-1], self._is_borrowed = _owned(self._tables[-1]), False
+        table = self._rest or next(filter(None, map(table_of_batch, self._items)), None)
+        with self.lock:
+            self._is_borrowed |= self._rest is None
+            self.ended, self._rest = table is None, None
+            if table and table.count > most:
+                table, self._rest = table.take(slice(most)), table.take(slice(most, None))
+        return table
+
+
+def _owned(table: Table) -> Table:
+    return Table(table.schema, table.count, [column.copy() for column in table.columns], table.weights)
+
+
+def _agree(digest: int | None, expected: int) -> bool:
+    """The lowest bit says whether the schema was widened. If only one was, the bytes cannot be compared."""
+    return digest is None or digest == expected or bool((digest ^ expected) & 1)
+
+
+def _digest(tables: Sequence[Table]) -> int:
+    """An even number that JSON can hold. Of large rows only the sizes and the middle count."""
+    digest = xxhash.xxh3_64()
+    for table in tables:
+        for leaf, column in zip(table.schema.leaves, table.columns, strict=True):
+            nbytes = column.nbytes()
+            if nbytes >= LARGE_ROW * table.count and not isinstance(leaf, Objects):
+                for start, size in zip(column.row_starts().tolist(), column.sizes().tolist(), strict=True):
+                    digest.update(column.data[start + size // 2 : start + size][:1024].data)
+            elif not isinstance(leaf, Objects) or b"cloudpickle" not in column.packed().tobytes():
+                digest.update(column.packed().data)  # but not a class by value, whose pickle has a random id
+            else:
+                continue
+            digest.update(b"%d" % nbytes)
+    return digest.intdigest() >> 13 << 1
