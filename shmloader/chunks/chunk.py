@@ -16,6 +16,7 @@ from xxhash import xxh3_64
 
 from shmloader.arrays import Bytes, Ints
 from shmloader.chunks.fields import Fields, Selection, pick_from_samples, stored_selection
+from shmloader.chunks.joining import joined_shape
 from shmloader.chunks.limits import MAX_DECODED
 from shmloader.chunks.storage import File, checksum
 from shmloader.columns.column import LARGE_ROW, Column
@@ -84,14 +85,6 @@ def encode_chunk(schema: bytes, tables: Sequence[Table], compressor: Any) -> Enc
     codec = None if compressor is None else "zstd"
     parts.insert(0, msgpack.packb({"samples": count, "schema": schema, "codec": codec, "columns": heads}))
     return Encoded(schema, count, parts, sum(map(len, parts)), sizes, lengths)
-
-
-def joined_shape(columns: Sequence[Column]) -> tuple[int, ...] | Ints:
-    first = columns[0].shape
-    if all(isinstance(column.shape, tuple) for column in columns) and len({c.shape for c in columns}) == 1:
-        return first
-    shapes = np.concatenate([column.shapes() for column in columns])
-    return tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else shapes
 
 
 def _rows(column: Column) -> list[Bytes]:

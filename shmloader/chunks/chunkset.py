@@ -1,8 +1,8 @@
 """Many files as one list of chunks."""
 
-import posixpath
+import operator
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
+from shmloader import checks
 from shmloader.arrays import Bytes, Ints, bounds_of
 from shmloader.chunks.chunk import Extent, read_chunk, unpack_ints
 from shmloader.chunks.fields import Fields, NoSuchField, checked_fields, pick, stored_selection
@@ -17,7 +18,8 @@ from shmloader.chunks.finding import find_files
 from shmloader.chunks.foreign import read_foreign, survey
 from shmloader.chunks.index import Edges, read_index, read_lengths
 from shmloader.chunks.members import is_member
-from shmloader.chunks.storage import MALFORMED, File, LocalFile, checksum, is_url, open_file, place
+from shmloader.chunks.slabs import Slab
+from shmloader.chunks.storage import MALFORMED, File, LocalFile, checksum, is_url, name_of, open_file, place
 from shmloader.columns.table import Table
 from shmloader.columns.tree import leaf_names
 from shmloader.errors import ChunkError, ConfigError
@@ -34,19 +36,20 @@ class _Survey(NamedTuple):
     size: int
     lines: "array[int]"
     """For each chunk, its `Extent` and then its decoded bytes."""
+    slabs: Mapping[int, Slab] = {}
 
 
 class ChunkSet:
     """The chunks of some files, in order. It pickles cheaply, and keeps no file open between calls."""
 
     def __init__(self, paths: Any, *, fields: Any = None, layout: str = "auto") -> None:
-        if layout not in LAYOUTS:
-            raise ConfigError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, not {layout!r}")
+        checks.one_of("layout", layout, LAYOUTS)
         self.fields = checked_fields(fields)
         self.paths = find_files(paths)
         surveys = _survey_all(self.paths, self.fields, layout)
         self.layouts = [found.layout for found in surveys]
         self.file_sizes = [found.size for found in surveys]
+        self._slabs = {(i, at): slab for i, found in enumerate(surveys) for at, slab in found.slabs.items()}
         if not any(self.file_sizes):
             raise ChunkError(f"{place(self.paths[0], 0)}: the file is empty, and no other holds data")
         self._lines = np.frombuffer(b"".join(found.lines for found in surveys), np.uint64).reshape(-1, _LINE)
@@ -79,7 +82,8 @@ class ChunkSet:
                 if self.layouts[number] == OURS:
                     leave = leave_large and isinstance(file, LocalFile)
                     return read_chunk(file, extent, self.fields, number if leave else None)
-                table = read_foreign(file, extent, self.layouts[number])
+                slab = self._slabs.get((number, extent.offset))
+                table = slab.read(file, extent) if slab else read_foreign(file, extent, self.layouts[number])
                 return pick(table, self.fields) if self.fields else table
             except NoSuchField as error:
                 raise ConfigError(f"{self.where(chunk)}: {error}") from None
@@ -130,7 +134,7 @@ class ChunkSet:
     def _extents_of(self, number: int) -> list[Extent]:
         return list(map(self._extent, self.chunks_of(number)))
 
-    def _indexed_lengths(self, names: Sequence[str]) -> Iterator[Ints | int | None]:
+    def _indexed_lengths(self, names: Sequence[str]) -> Iterator[Any]:
         for number, path in enumerate(self.paths):
             extents = self._extents_of(number)
             if self.layouts[number] != OURS:
@@ -141,15 +145,13 @@ class ChunkSet:
             yield from lengths
 
 
-def _lengths_in(
-    file: File, extents: list[Extent], fields: Fields, names: Sequence[str]
-) -> list[Ints | int | None]:
-    """For each chunk, the lengths that the index has of the named fields."""
+def _lengths_in(file: File, extents: list[Extent], fields: Fields, names: Sequence[str]) -> list[Any]:
+    """For each chunk, what the index has: one length for all samples, an array of them, or None."""
     try:
         index = read_index(file, Edges.of(file))
         if [entry.extent for entry in index.entries] != extents:
             raise file.error(0, "the file has changed since it was opened")
-        lengths: list[Ints | int | None] = []
+        lengths: list[Any] = []
         for entry, listed in zip(index.entries, read_lengths(file, index), strict=True):
             columns = _columns_named(entry.schema, fields, tuple(names))
             named = [None if column is None else listed[column] for column in columns]
@@ -157,7 +159,10 @@ def _lengths_in(
                 lengths.append(None)
             else:
                 each = [
-                    unpack_ints(n, entry.extent.samples) if type(n) is bytes else int(n or 0) for n in named
+                    unpack_ints(n, entry.extent.samples)
+                    if isinstance(n, bytes)
+                    else np.int64(operator.index(n or 0))
+                    for n in named
                 ]
                 lengths.append(reduce(np.maximum, each))
     except MALFORMED as error:
@@ -186,16 +191,16 @@ def _survey(path: str, fields: Fields, layout: str) -> _Survey:
     lines = array("Q")
     with open_file(path) as file:
         edges = Edges.of(file)
-        if not edges.is_ours() and is_member(posixpath.basename(path)):
+        if not edges.is_ours() and is_member(name_of(path)):
             state = "cut short or damaged" if edges.size else "empty"
             raise file.error(0, f"the file is {state}, but write_chunks made it. Restore or rewrite it.")
         if not edges.size:
             return _Survey(EMPTY, 0, lines)
         if not edges.is_ours():
-            layout, chunks = survey(file, edges, layout)
-            for extent, nbytes in chunks:
-                lines.extend((*extent, nbytes))
-            return _Survey(layout, edges.size, lines)
+            layout, extents, slabs = survey(file, edges, layout)
+            for extent in extents:
+                lines.extend((*extent, extent.size))  # what it decodes to is not known yet
+            return _Survey(layout, edges.size, lines, slabs)
         try:
             for extent, schema, column_bytes in read_index(file, edges).entries:
                 columns = stored_selection(schema, fields).columns

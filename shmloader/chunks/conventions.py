@@ -3,6 +3,7 @@
 The first two write a map with a marker key. flax writes an extension type, and past 1 GiB a map of pieces.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgpack
@@ -39,7 +40,37 @@ MARKERS = frozenset({_FLAX_PIECES, *(k.marker for k in _NUMPY + _OPENPI + _OPENP
 
 def unpack(data: Any) -> Any:
     """One object, with flax's extensions decoded. The maps that stand for arrays wait for `revive`."""
-    return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False)
+    try:
+        return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False)
+    except UnicodeDecodeError:
+        return msgpack.unpackb(_with_bin_type(data), ext_hook=_extension, strict_map_key=False)
+
+
+def unpack_each(data: bytes) -> Iterator[Any]:
+    """Like `unpack`, for whole objects that lie end to end and use the bin type."""
+    unpacker = msgpack.Unpacker(ext_hook=_extension, strict_map_key=False, max_buffer_size=len(data))
+    unpacker.feed(data)
+    objects: Iterator[Any] = unpacker
+    return objects
+
+
+def _with_bin_type(data: Any) -> Any:
+    """Before 1.0, msgpack wrote bytes as strings. Repack those that are an array's data as bytes."""
+
+    def mend(value: dict[Any, Any]) -> dict[Any, Any]:
+        if (
+            not MARKERS.isdisjoint(value)
+            and type(value.get("data")) is str
+            and value.keys() & {"type", "dtype"}
+        ):
+            value["data"] = value["data"].encode(errors="surrogateescape")
+        return value
+
+    mended = msgpack.unpackb(data, object_hook=mend, strict_map_key=False, unicode_errors="surrogateescape")
+    try:
+        return msgpack.packb(mended)
+    except UnicodeEncodeError:
+        raise ValueError("a string is not UTF-8. Write bytes with use_bin_type=True.") from None
 
 
 def array_keys(value: dict[Any, Any]) -> Keys | None:

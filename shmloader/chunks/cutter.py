@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shmloader import checks
 from shmloader.arrays import Array, round_up, view_as
 from shmloader.chunks.chunk import Encoded, encode_chunk
 from shmloader.chunks.limits import MAX_CHUNK_BYTES, MAX_NESTING, MAX_RECORD
@@ -23,10 +24,10 @@ _LEAST_SAMPLE = 8  # what an empty sample counts for, which bounds the samples i
 _LONGEST_STRIDE = 128
 
 
-def checked_size(name: str, size: Any, most: int = 1 << 62) -> int:
-    if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 < size <= most:
-        raise ConfigError(f"{name} must be a whole number of bytes from 1 to {most:,}, not {size!r}")
-    return int(size)
+def checked_chunk_bytes(chunk_bytes: int | str) -> int:
+    if (size := checks.byte_count("chunk_bytes", chunk_bytes)) > MAX_CHUNK_BYTES:
+        raise ConfigError(f"chunk_bytes must be at most {MAX_CHUNK_BYTES >> 30} GiB, not {chunk_bytes!r}")
+    return size
 
 
 class _Arena:
@@ -50,8 +51,8 @@ class Cutter:
     emit: Callable[[Encoded], None]
     """Set by the writer once the options have passed, so that a bad one leaves nothing on disk."""
 
-    def __init__(self, chunk_bytes: int, compression: str | None) -> None:
-        self._chunk_bytes = checked_size("chunk_bytes", chunk_bytes, MAX_CHUNK_BYTES)
+    def __init__(self, chunk_bytes: int | str, compression: str | None) -> None:
+        self._chunk_bytes = checked_chunk_bytes(chunk_bytes)
         self._compressor = _compressor_for(compression)
         self._arena = _Arena()
         self._capture = Capture(OBJECTS, self._arena)
@@ -162,10 +163,9 @@ def _slice(table: Table, start: int, stop: int) -> Table:
 
 
 def _compressor_for(compression: str | None) -> Any:
+    checks.one_of("compression", compression, (None, "zstd"))
     if compression is None:
         return None
-    if compression != "zstd":
-        raise ConfigError(f"compression must be None or 'zstd', not {compression!r}")
     import zstandard
 
     return zstandard.ZstdCompressor()

@@ -44,11 +44,9 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype is not None:
         return [encode_dtype(dtype.base), list(dtype.shape)]
     if dtype.fields is not None:
-        parts = [(name, *dtype.fields[name][:2]) for name in dtype.names or ()]
-        return {
-            "fields": [[name, encode_dtype(part), at] for name, part, at in parts],
-            "size": dtype.itemsize,
-        }
+        parts: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names or ()]
+        fields = [[name, encode_dtype(part), *offset_and_title] for name, part, *offset_and_title in parts]
+        return {"fields": fields, "size": dtype.itemsize}
     if (torch_name := tensors.widened_from(dtype)) is not None:
         return {"dtype": dtype.str, "torch": torch_name}
     name = dtype.name if _ML_DTYPES.fullmatch(dtype.name) else dtype.str
@@ -66,9 +64,10 @@ def decode_dtype(plain: Any, depth: int = 0) -> np.dtype[Any]:
         return tensors.widened_dtype(dtype_named(plain["dtype"]), str(plain["torch"]))
     fields = plain["fields"]
     layout: Any = {
-        "names": [name for name, _, _ in fields],
-        "formats": [decode_dtype(part, inside(depth)) for _, part, _ in fields],
-        "offsets": [offset for _, _, offset in fields],
+        "names": [field[0] for field in fields],
+        "formats": [decode_dtype(field[1], inside(depth)) for field in fields],
+        "offsets": [field[2] for field in fields],
+        "titles": [field[3] if field[3:] else None for field in fields],
         "itemsize": plain["size"],
     }
     structured: np.dtype[Any] = np.dtype(layout)

@@ -12,7 +12,7 @@ from shmloader.chunks.index import Edges
 from shmloader.chunks.listing import Place, is_pattern, place_of
 from shmloader.chunks.members import MANIFEST, STAGING, Manifest, check_whole
 from shmloader.chunks.sniffing import looks_like_records
-from shmloader.chunks.storage import log, open_file
+from shmloader.chunks.storage import log, name_of, open_file
 from shmloader.errors import ChunkError, ConfigError
 
 DATA_SUFFIXES = (".msgpack", ".mpk", ".mpack", ".msgp", ".mp")
@@ -24,6 +24,7 @@ _NOTES = re.compile(
     r"|.*:zone\.identifier"
 )
 _LEFTOVERS = re.compile(r".*(~|\.(bak|old|orig|tmp|temp|swp|part|partial|incomplete|crdownload))")
+_LONGEST_NOTE = 1 << 20
 _PACKED = (".gz", ".zst", ".xz", ".bz2", ".lz4", ".zip")
 
 
@@ -67,20 +68,24 @@ def _find(place: Place, path: str, also: tuple[str, ...]) -> list[str]:
     if not files:
         others = f", only {_some(sifter.skipped)}" if sifter.skipped else ""
         verb = "holds" if kind else "matches"
-        raise ChunkError(f"{path} {verb} no MessagePack files{others}")
+        raise ChunkError(f"{path} {verb} no {'data' if also else 'MessagePack'} files{others}")
     if sifter.skipped:
         log.warning("%s: not read as data: %s. Name a file to read it.", path, _some(sifter.skipped))
     return place.distinct(sorted(files, key=lambda file: natural_order(file.replace(f"/{STAGING}/", "/"))))
 
 
 def _some(paths: list[str]) -> str:
-    names = sorted(map(posixpath.basename, paths))
+    names = sorted(map(name_of, paths))
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def _glob(place: Place, pattern: str, sifter: "_Sifter") -> list[str]:
-    files, folders = place.glob(pattern)
-    suffix = posixpath.splitext(pattern)[1]
+    spelt_out = set(pattern.split("/"))
+    files, folders = (
+        [path for path in paths if _SYSTEM_FOLDERS.isdisjoint(set(path.split("/")) - spelt_out)]
+        for paths in place.glob(pattern)
+    )
+    suffix = posixpath.splitext(name_of(pattern))[1]
     if suffix and not glob.has_magic(suffix):  # the user has said which files are data
         sifter.suffixes += (suffix.lower(),)
     found, seen = sifter.sift(files), set[str]()
@@ -92,26 +97,24 @@ def _walk(place: Place, folder: str, sifter: "_Sifter", seen: set[str]) -> Itera
         return
     seen.add(identity)
     files, folders = place.entries(folder)
-    by_name = {posixpath.basename(file): file for file in files}
-    staging = next((path for path in folders if posixpath.basename(path) == STAGING), None)
+    staging = next((path for path in folders if name_of(path) == STAGING), None)
     total = 0
-    if MANIFEST in by_name:
-        with open_file(by_name[MANIFEST]) as file:
-            manifest = Manifest.decode(file.path, file.read(0, file.size()))
-        total = manifest.total
-        for name in manifest.removed:
-            by_name.pop(name, None)
-        staged = {posixpath.basename(file): file for file in place.entries(staging)[0]} if staging else {}
-        by_name.update({name: staged[name] for name in manifest.added if name in staged})
-    check_whole(folder, by_name, total)
-    found = sifter.sift(by_name.values())
+    if (manifest_path := next((path for path in files if name_of(path) == MANIFEST), None)) is not None:
+        with open_file(manifest_path) as file:
+            total, added, removed = Manifest.decode(file.path, file.read(0, file.size()))
+        staged = {name_of(path): path for path in place.entries(staging)[0]} if staging else {}
+        staged = {name: staged[name] for name in added if name in staged}
+        replaced = {*removed, *staged}
+        files = [path for path in files if name_of(path) not in replaced] + list(staged.values())
+    check_whole(folder, list(map(name_of, files)), total)
+    found = sifter.sift(files)
     if staging and not found:
         raise ChunkError(
             f"{folder} is incomplete: its writer is still at work, or was killed. Write it again."
         )
     yield from found
     for child in sorted(folders):
-        name = posixpath.basename(child)
+        name = name_of(child)
         if not name.startswith(".") and name not in _SYSTEM_FOLDERS:
             yield from _walk(place, child, sifter, seen)
 
@@ -125,7 +128,7 @@ class _Sifter:
         """Files that might be data, which the user is told of."""
 
     def sift(self, paths: Iterable[str]) -> list[str]:
-        names = {path: posixpath.basename(path).lower() for path in paths}
+        names = {path: name_of(path).lower() for path in paths}
         verdicts = {path: self._judge(path, name, names.__contains__) for path, name in names.items()}
         # A damaged file looks like nothing, but it has the suffix of its neighbours.
         suffixes = {posixpath.splitext(names[path])[1] for path in names if verdicts[path]} - {""}
@@ -159,4 +162,4 @@ class _Sifter:
             raise
         if edges.is_ours() or looks_like_records(edges.first):
             return True
-        return False if is_note or not edges.size else None
+        return False if not edges.size or (is_note and edges.size <= _LONGEST_NOTE) else None

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from shmloader import checks
 from shmloader.chunks.chunk import Encoded
-from shmloader.chunks.cutter import Cutter, checked_size
+from shmloader.chunks.cutter import Cutter, checked_chunk_bytes
 from shmloader.chunks.finding import data_files_in
 from shmloader.chunks.index import Edges
-from shmloader.chunks.limits import MAX_CHUNK_BYTES
 from shmloader.chunks.members import MANIFEST, STAGING, Manifest, check_whole, is_member, member_name
 from shmloader.chunks.output import Output, local_path, sync
 from shmloader.chunks.storage import log, open_file
@@ -26,13 +26,13 @@ class FolderWriter:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        file_bytes: int,
-        chunk_bytes: int,
+        file_bytes: int | str,
+        chunk_bytes: int | str,
         compression: str | None,
         overwrite: bool = False,
         append: bool = False,
     ) -> None:
-        if overwrite and append:
+        if checks.flag("overwrite", overwrite) & checks.flag("append", append):
             raise ConfigError("overwrite and append exclude each other: choose one")
         self.paths: list[Path] = []
         self._folder = local_path(folder)
@@ -41,9 +41,8 @@ class FolderWriter:
         self.staging = self._folder / STAGING
         """Scratch files may go here. They are removed with it, or by the next writer after a kill."""
         self._overwrite, self._append = overwrite, append
-        self._file_bytes = checked_size("file_bytes", file_bytes)
-        chunk_bytes = checked_size("chunk_bytes", chunk_bytes, MAX_CHUNK_BYTES)
-        self._cutter = Cutter(min(chunk_bytes, self._file_bytes), compression)
+        self._file_bytes = checks.byte_count("file_bytes", file_bytes)
+        self._cutter = Cutter(min(checked_chunk_bytes(chunk_bytes), self._file_bytes), compression)
         self._cutter.emit = self._add
         self._output: Output | None = None
         self._files = 0

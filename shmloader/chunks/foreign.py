@@ -1,8 +1,11 @@
 """The layouts of other programs' MessagePack."""
 
+import gc
 import math
 import struct
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, pairwise
 from typing import Any
 
 import msgpack
@@ -10,32 +13,42 @@ import numpy as np
 
 from shmloader.arrays import Array
 from shmloader.chunks.chunk import Extent
-from shmloader.chunks.conventions import revive, unpack
+from shmloader.chunks.conventions import revive, unpack, unpack_each
 from shmloader.chunks.index import Edges
+from shmloader.chunks.joining import joined
 from shmloader.chunks.limits import MAX_ITEMS
 from shmloader.chunks.records import table_of_records
-from shmloader.chunks.scanning import Run, record_ends, scan
+from shmloader.chunks.scanning import Run, first_object, record_ends, scan
+from shmloader.chunks.slabs import LARGE_MAP, Slab, cut_map
 from shmloader.chunks.sniffing import other_format
 from shmloader.chunks.storage import MALFORMED, File
 from shmloader.chunks.values import OBJECTS
 from shmloader.columns.batches import batch_length, table_of_batch
+from shmloader.columns.column import LARGE_ROW
 from shmloader.columns.table import Table
 
+_PIECE = 128 << 10
 
-def survey(file: File, edges: Edges, layout: str) -> tuple[str, list[tuple[Extent, int]]]:
-    """The file's layout, and its chunks with about how many bytes each decodes to."""
+
+def survey(file: File, edges: Edges, layout: str) -> tuple[str, list[Extent], dict[int, Slab]]:
+    """The file's layout, its chunks, and by their offsets the maps that were cut into several."""
     if (other := other_format(edges.first, guess=layout == "auto")) is not None:
         raise file.error(0, f"the file is not MessagePack: it is {other}")
-    if layout == "auto" and _starts_like_pscntk(edges.first):
-        runs = scan(file, edges.size, edges.first, singly=True)
-        layout = "pscntk" if _is_pscntk(file, runs[0]) else "records"
-    elif layout not in ("auto", "records"):
-        runs = scan(file, edges.size, edges.first, singly=True)
-    if layout in ("auto", "records"):
-        runs = scan(file, edges.size, edges.first)
-        return "records", [(_extent(run, run.objects), run.size) for run in runs]
-    counted = [(run, _count(file, run, layout)) for run in runs]
-    return layout, [(_extent(run, count), run.size) for run, count in counted if count]
+    if layout == "auto":
+        layout = "pscntk" if _is_pscntk(file, edges) else "records"
+    runs = scan(file, edges.size, edges.first, singly=layout != "records")
+    if layout == "records":
+        return layout, [_extent(run, run.objects) for run in runs], {}
+    extents, slabs = [], {}
+    for run in runs:
+        try:
+            slab, own = _chunks_of_map(file, run, layout)
+        except MALFORMED as error:
+            raise file.malformed(run.offset, f"a chunk in the layout {layout!r}", error) from error
+        extents += own
+        if slab is not None:
+            slabs[run.offset] = slab
+    return layout, extents, slabs
 
 
 def read_foreign(file: File, extent: Extent, layout: str) -> Table:
@@ -45,13 +58,44 @@ def read_foreign(file: File, extent: Extent, layout: str) -> Table:
         table = table_of_batch(_batch(unpack(data), layout), OBJECTS)
         assert table is not None
         return table
-    if extent.samples == 1:
-        return table_of_records([unpack(data)])
     try:
-        return table_of_records(unpack(struct.pack(">BI", 0xDD, extent.samples) + data))
+        with _collector_paused():
+            return _table_in_pieces(data, extent.samples) or table_of_records(_records(data, extent.samples))
     except MALFORMED:
         _blame_record(file, extent.offset, data)
         raise
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Decoding makes no cycles, and looking for them would take a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _records(data: bytes, count: int) -> Any:
+    return [unpack(data)] if count == 1 else unpack(struct.pack(">BI", 0xDD, count) + data)
+
+
+def _table_in_pieces(data: bytes, count: int) -> Table | None:
+    """Twice as fast for small records, whose objects then stay in the cache. None unless they are alike."""
+    if len(data) <= _PIECE or len(data) >= LARGE_ROW * count:
+        return None
+    records, step = unpack_each(data), _PIECE * count // len(data)
+    pieces: list[Table] = []
+    try:
+        for _ in range(0, count, step):
+            pieces.append(table_of_records(list(islice(records, step))))
+            if pieces[-1].schema != pieces[0].schema:
+                return None
+    except UnicodeDecodeError:
+        return None
+    return joined(pieces)
 
 
 def _blame_record(file: File, offset: int, data: bytes) -> None:
@@ -67,14 +111,15 @@ def _extent(run: Run, samples: int) -> Extent:
     return Extent(run.offset, run.size, run.size, samples, run.checksum)
 
 
-def _count(file: File, run: Run, layout: str) -> int:
-    try:
-        count = batch_length(_batch(unpack(file.read(run.offset, run.size)), layout))
-        if count > MAX_ITEMS:
-            raise ValueError(f"it holds {count:,} samples, past the limit of {MAX_ITEMS:,}")
-    except MALFORMED as error:
-        raise file.malformed(run.offset, f"a chunk in the layout {layout!r}", error) from error
-    return count
+def _chunks_of_map(file: File, run: Run, layout: str) -> tuple[Slab | None, list[Extent]]:
+    packed = file.read(run.offset, run.size)
+    batch = _batch(unpack(packed), layout)
+    if (count := batch_length(batch)) > MAX_ITEMS:
+        raise ValueError(f"it holds {count:,} samples, past the limit of {MAX_ITEMS:,}")
+    is_large = layout == "columns" and run.size > LARGE_MAP
+    table = table_of_batch(batch, OBJECTS) if is_large else None
+    cut = None if table is None else cut_map(table, packed, run.offset)
+    return cut or (None, [_extent(run, count)] * (count > 0))
 
 
 def _batch(value: Any, layout: str) -> Any:
@@ -100,7 +145,7 @@ def _pscntk_array(name: Any, entry: Any) -> Array:
 
 
 def _starts_like_pscntk(first: bytes) -> bool:
-    """A cheap test that spares ordinary records a second scan: a map that starts with a pair of lists."""
+    """A cheap test that spares decoding an ordinary record: a map that starts with a pair of lists."""
     unpacker = msgpack.Unpacker(read_size=len(first))
     unpacker.feed(first)
     try:
@@ -113,8 +158,11 @@ def _starts_like_pscntk(first: bytes) -> bool:
     return is_pair
 
 
-def _is_pscntk(file: File, run: Run) -> bool:
+def _is_pscntk(file: File, edges: Edges) -> bool:
     """Whether the first map has PSCNTK's form, and values that float32 holds exactly."""
+    if not _starts_like_pscntk(edges.first):
+        return False
+    run = first_object(file, edges.size)
     try:
         value = unpack(file.read(run.offset, run.size))
         batch = _batch(value, "pscntk")

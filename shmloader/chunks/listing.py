@@ -2,12 +2,11 @@
 
 import glob
 import os
-import re
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 from urllib.parse import unquote, urlsplit
 
-from shmloader.chunks.storage import filesystem_of, is_url, reaching
+from shmloader.chunks.storage import filesystem_of, is_url, reaching, split_chain
 from shmloader.errors import ChunkError, ConfigError
 
 Listing = tuple[list[str], list[str]]
@@ -82,18 +81,23 @@ class _Disk:
         return os.path.realpath(folder)
 
     def distinct(self, files: list[str]) -> list[str]:
-        files = list(dict.fromkeys(files))
-        links = {file: os.path.realpath(file) for file in files if os.path.islink(file)}
-        # Only a link beside its target is an alias. Links into a store may share content on purpose.
-        real = {os.path.realpath(file) for file in files if file not in links} if links else set()
-        return [file for file in files if links.get(file) not in real]
+        folders = {folder: os.path.realpath(folder) for folder in set(map(os.path.dirname, files))}
+        by_place: dict[str, str] = {}
+        for file in files:  # a folder may be reached both directly and by a link
+            folder, name = os.path.split(file)
+            by_place.setdefault(os.path.join(folders[folder], name), file)
+        # Only a link to another of the files is an alias. Links into a store may share content on purpose.
+        return [
+            file
+            for file in by_place.values()
+            if not (os.path.islink(file) and os.path.realpath(file) in by_place)
+        ]
 
 
 class _Remote:
     def __init__(self, url: str) -> None:
         self._is_web = _is_web(url)
-        # fsspec chains URLs, as in "simplecache::s3://data" and "zip://data::s3://bucket/data.zip".
-        self._before, own, self._after = re.split(r"([\w+.-]+://.*?)(?=::\w+://|$)", url, maxsplit=1)
+        self._before, own, self._after = split_chain(url)
         self._scheme = own.partition("://")[0] + "://"
         self._filesystem, _ = filesystem_of(url)
         self._filesystem.invalidate_cache()  # an earlier listing would hide what was added since
@@ -135,4 +139,4 @@ class _Remote:
             if name != itself.rstrip("/") and not is_sort_link:
                 url = self._before + (name if is_url(name) else self._scheme + name) + self._after
                 (folders if info["type"] == "directory" else files).append(url)
-        return files, folders
+        return self.distinct(files), self.distinct(folders)

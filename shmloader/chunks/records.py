@@ -5,9 +5,11 @@ column without an array being made for each.
 """
 
 import math
+import struct
 from collections.abc import Iterable
+from functools import reduce
 from itertools import chain
-from operator import itemgetter
+from operator import iadd, itemgetter
 from typing import Any
 
 import numpy as np
@@ -46,19 +48,26 @@ def _captured(values: Iterable[Any], count: int) -> Table:
 
 
 def _table_of_number_lists(values: list[list[Any]]) -> Table | None:
-    kinds = set(map(type, chain.from_iterable(values)))
-    if kinds != {int} and kinds != {float}:
+    """None unless all items are ints, or all are floats."""
+    flat: list[Any] = reduce(iadd, values, [])
+    kind = type(flat[0]) if flat else int
+    if kind is not int and kind is not float:
         return None
-    dtype = np.dtype(kinds.pop())
-    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    dtype = np.dtype(kind)
     try:
-        items = np.fromiter(chain.from_iterable(values), dtype, int(lengths.sum()))
-    except OverflowError:
+        items = np.frombuffer(struct.Struct(f"{len(flat)}{'q' if kind is int else 'd'}").pack(*flat), dtype)
+    except (struct.error, TypeError):
         return None
-    shape = (len(values[0]),) if (lengths == lengths[0]).all() else lengths[:, None]
-    return Table(
-        Schema(None, (Lists(dtype),)), len(values), [Column(dtype, len(values), shape, items.view(np.uint8))]
-    )
+    # Packing takes a bool for an int and an int for a float, so the values that could be those are checked.
+    with np.errstate(invalid="ignore"):
+        suspects = np.flatnonzero(items.view(np.uint64) < 2 if kind is int else np.trunc(items) == items)
+    suspected = flat if 4 * len(suspects) > len(flat) else map(flat.__getitem__, suspects.tolist())
+    if not {kind}.issuperset(map(type, suspected)):
+        return None
+    lengths = list(map(len, values))
+    shape = (lengths[0],) if lengths.count(lengths[0]) == len(values) else np.array(lengths)[:, None]
+    column = Column(dtype, len(values), shape, items.view(np.uint8))
+    return Table(Schema(None, (Lists(dtype),)), len(values), [column])
 
 
 def _table_of_maps(values: list[dict[Any, Any]], depth: int, arrays: bool) -> Table | None:

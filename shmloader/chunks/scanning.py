@@ -44,7 +44,7 @@ def scan(file: File, size: int, first: bytes, *, singly: bool = False) -> list[R
     """The records, in runs of about a block or one to a run. A lone array of maps gives its maps."""
     if is_array(first[0]):
         start, count = _header(first)
-        if start < size and not is_map(first[start]):
+        if start > size or (start < size and not is_map(first[start])):
             return list(_runs(file, size, 0, singly))
         try:
             runs = list(_runs(file, size, start, singly, maps=count))
@@ -55,6 +55,10 @@ def scan(file: File, size: int, first: bytes, *, singly: bool = False) -> list[R
                 raise _cut(file, 0, size, f"its array holds {found:,} of {count:,} records")
             return runs
     return list(_runs(file, size, 0, singly))
+
+
+def first_object(file: File, size: int) -> Run:
+    return next(_runs(file, size, 0, singly=True))
 
 
 def _runs(file: File, size: int, offset: int, singly: bool, maps: int | None = None) -> Iterator[Run]:

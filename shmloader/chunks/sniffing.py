@@ -1,6 +1,7 @@
 """Tell MessagePack from other content. Almost any bytes parse as it: text is a run of small numbers."""
 
 import codecs
+import string
 from itertools import islice
 
 import msgpack
@@ -39,7 +40,7 @@ def other_format(first: bytes, *, guess: bool) -> str | None:
     for signature, name in _SIGNATURES.items():
         if first.startswith(signature):
             return name
-    if len(first) >= (2 if guess else 8) and first[0] != _STR_8 and _is_text(first):
+    if len(first) >= (2 if guess and first.isascii() else 8) and first[0] != _STR_8 and _is_text(first):
         return f"text. If it is JSON Lines: {_CONVERT}"
     starts_with_small_number = first[0] < 0x80 or first[0] >= 0xE0
     if guess and starts_with_small_number and len(first) > 1 and not _holds_only_numbers(first):
@@ -64,8 +65,11 @@ def _is_text(first: bytes) -> bool:
 
 
 def _holds_only_numbers(first: bytes) -> bool:
+    """Not counting zeros alone, or text in another encoding than UTF-8."""
+    marks = first.replace(b"\0", b"")
+    letters = len(marks) - len(marks.translate(None, string.printable.encode()))
     objects = _first_objects(first)
-    return objects is not None and any(objects) and {int, float}.issuperset(map(type, objects))
+    return letters < 0.8 * len(marks) and objects is not None and {int, float}.issuperset(map(type, objects))
 
 
 def _first_objects(first: bytes) -> list[object] | None:

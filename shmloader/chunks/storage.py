@@ -2,6 +2,7 @@
 
 import logging
 import os
+import posixpath
 import re
 import struct
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ MALFORMED = (
     TypeError,
     LookupError,
     AttributeError,
-    OverflowError,
+    ArithmeticError,
     RecursionError,
     UnpackException,
     struct.error,
@@ -38,6 +39,16 @@ _URL = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
 
 def is_url(path: str) -> bool:
     return _URL.match(path) is not None
+
+
+def name_of(path: str) -> str:
+    """The last part of a path. In a chain such as "zip://a/b::s3://bucket/c.zip", that is "b"."""
+    return posixpath.basename(split_chain(path)[1] if is_url(path) else path)
+
+
+def split_chain(url: str) -> list[str]:
+    """What comes before the first full URL in one of fsspec's chains, that URL, and what comes after."""
+    return re.split(r"([\w+.-]+://.*?)(?=::\w+://|$)", url, maxsplit=1)
 
 
 def place(path: str, offset: int) -> str:

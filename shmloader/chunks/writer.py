@@ -1,7 +1,6 @@
 """Write one chunk file, or a folder of them."""
 
 import os
-import secrets
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,7 +19,11 @@ class ChunkWriter:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, chunk_bytes: int = CHUNK_BYTES, compression: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        chunk_bytes: int | str = CHUNK_BYTES,
+        compression: str | None = None,
     ) -> None:
         self.path = local_path(path)
         if self.path.is_dir():
@@ -28,7 +31,7 @@ class ChunkWriter:
         self._cutter = Cutter(chunk_bytes, compression)
         self._target = self.path.resolve()
         self._target.parent.mkdir(parents=True, exist_ok=True)
-        self._output = Output(self._target.with_name(f".shmloader-{secrets.token_hex(6)}.partial"))
+        self._output = Output(self._target.with_name(f".shmloader-{os.urandom(6).hex()}.partial"))
         self._cutter.emit = self._output.add
         self._discard = weakref.finalize(self, _discard, self._output, os.getpid())
 
@@ -76,10 +79,10 @@ def write_chunks(
     samples: Iterable[Any],
     folder: str | os.PathLike[str],
     *,
-    file_bytes: int = FILE_BYTES,
+    file_bytes: int | str = FILE_BYTES,
     overwrite: bool = False,
     append: bool = False,
-    chunk_bytes: int = CHUNK_BYTES,
+    chunk_bytes: int | str = CHUNK_BYTES,
     compression: str | None = None,
 ) -> list[Path]:
     """Write the samples to files of about `file_bytes` each, and return the paths of the new files.

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from shmloader.checks import byte_count, format_bytes
 from shmloader.chunks.chunkset import LAYOUTS, ChunkSet
 from shmloader.chunks.cutter import CHUNK_BYTES
 from shmloader.chunks.folder import FILE_BYTES
@@ -16,8 +16,6 @@ from shmloader.columns.table import Table
 from shmloader.errors import ConfigError
 
 Report = dict[str, Any]
-
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def add_input(parser: argparse.ArgumentParser, name: str, *, fields: bool = False) -> None:
@@ -31,7 +29,7 @@ def add_output(parser: argparse.ArgumentParser, about: str) -> None:
     parser.add_argument("destination", metavar="DST", help=about)
     parser.add_argument("--compression", choices=["zstd"], help="compress the chunks")
     for name, default in (("chunk", CHUNK_BYTES), ("file", FILE_BYTES)):
-        about = f"the size of a {name} (default: {in_units(default)})"
+        about = f"the size of a {name} (default: {format_bytes(default)})"
         parser.add_argument(f"--{name}-bytes", type=size, default=default, metavar="SIZE", help=about)
     parser.add_argument("--overwrite", action="store_true", help="replace the chunks that DST holds")
 
@@ -41,16 +39,8 @@ def words(text: str) -> list[str]:
 
 
 def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 65536, 64KiB or 1GB")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-
-
-def in_units(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{nbytes / 1024**power:.4g} {_UNITS[power]}"
+    """argparse puts this function's name into its message for a bad value."""
+    return byte_count("size", text)
 
 
 def progress(title: str, total: int | None, unit: str = " samples", samples: Any = None) -> "tqdm[Any]":

@@ -6,13 +6,14 @@ It streams, so the input may be larger than memory.
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
+from shmloader.checks import format_bytes
 from shmloader.chunks import ChunkSet, ChunkWriter
 from shmloader.chunks.fields import checked_fields
 from shmloader.chunks.finding import DATA_SUFFIXES, find_files
 from shmloader.chunks.folder import FolderWriter
 from shmloader.chunks.output import local_path
 from shmloader.chunks.storage import open_file
-from shmloader.cli.common import Report, add_input, add_output, in_units, progress, protect_input
+from shmloader.cli.common import Report, add_input, add_output, progress, protect_input
 from shmloader.cli.readers import SUFFIXES, Reader, read_tables, reader_of
 from shmloader.columns.table import Table
 from shmloader.errors import ConfigError
@@ -57,7 +58,7 @@ def run(arguments: Namespace) -> Report:
 
 
 def describe(report: Report) -> str:
-    files = f"{len(report['paths'])} files, {in_units(report['bytes'])}"
+    files = f"{len(report['paths'])} files, {format_bytes(report['bytes'])}"
     return f"wrote {report['samples']} samples to {report['destination']} ({files})"
 
 

@@ -18,7 +18,8 @@ import numpy as np
 
 import shmloader as sl
 from shmloader.arrays import Ints
-from shmloader.cli.common import Report, in_units, progress
+from shmloader.checks import format_bytes
+from shmloader.cli.common import Report, progress
 
 _TOKEN = re.compile(rb"\w+|\S")
 _VOCABULARY = 50_000
@@ -57,8 +58,8 @@ def run(arguments: Namespace) -> Report:
 
 def describe(report: Report) -> str:
     return (
-        f"Tokenized {report['lines']:,} lines of {report['files']} files into {in_units(report['bytes'])} "
-        f"of chunk files in {report['write_seconds']:.1f} s.\n"
+        f"Tokenized {report['lines']:,} lines of {report['files']} files "
+        f"into {format_bytes(report['bytes'])} of chunk files in {report['write_seconds']:.1f} s.\n"
         f"Read them back shuffled and bucketed, in {report['batches']:,} batches of {_BATCH_SIZE}: "
         f"{report['samples_per_second']:,.0f} samples/s, with {report['padding']:.1%} padding.\n"
         + ("Every line came exactly once." if report["each_once"] else "Some lines were lost or repeated.")

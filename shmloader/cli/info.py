@@ -6,9 +6,10 @@ The fields are those of the first chunk. An axis shown as ? differs between its 
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
+from shmloader.checks import format_bytes
 from shmloader.chunks import ChunkSet
 from shmloader.chunks.schemas import KIND_NAMES
-from shmloader.cli.common import Report, add_input, in_units
+from shmloader.cli.common import Report, add_input
 from shmloader.columns.column import Column
 from shmloader.columns.leaves import Leaf
 from shmloader.columns.tree import leaf_names
@@ -44,7 +45,7 @@ def describe(report: Report) -> str:
         f"samples  {report['samples']}",
         f"files    {report['files']} ({layouts})",
         f"chunks   {report['chunks']}",
-        f"size     {in_units(report['bytes'])} stored, {in_units(report['decoded_bytes'])} decoded",
+        f"size     {format_bytes(report['bytes'])} stored, {format_bytes(report['decoded_bytes'])} decoded",
         "fields",
     ]
     names = [name or "(the sample)" for name in report["fields"]]

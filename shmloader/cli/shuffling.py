@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from shmloader.chunks import ChunkSet, ChunkWriter
-from shmloader.chunks.chunk import joined_shape
+from shmloader.chunks.joining import joined
 from shmloader.chunks.values import OBJECTS
 from shmloader.cli.common import progress, tables_of
 from shmloader.columns.capture import table_of
-from shmloader.columns.column import Column
 from shmloader.columns.table import Table
 
 PILE_BYTES = 32 << 20
@@ -48,16 +47,10 @@ def _deal(chunks: ChunkSet, rng: np.random.Generator, paths: list[Path]) -> None
 
 def _permuted(tables: list[Table], order: np.ndarray) -> Iterator[Table]:
     if len({table.schema for table in tables}) == 1:
-        columns = [_joined(list(parts)) for parts in zip(*(table.columns for table in tables), strict=True)]
-        yield Table(tables[0].schema, len(order), columns).take(order)
+        yield joined(tables).take(order)
         return
     samples = [sample for table in tables for sample in table.samples()]
     for start in range(0, len(order), _STEP):
         table = table_of(map(samples.__getitem__, order[start : start + _STEP].tolist()), OBJECTS)
         assert table is not None
         yield table
-
-
-def _joined(parts: list[Column]) -> Column:
-    data = np.concatenate([part.packed() for part in parts])
-    return Column(parts[0].dtype, sum(part.count for part in parts), joined_shape(parts), data)

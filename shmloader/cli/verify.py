@@ -3,14 +3,13 @@
 Other programs' files have no checksums, so only their structure can be checked.
 """
 
-import posixpath
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from shmloader.chunks import ChunkSet
 from shmloader.chunks.finding import find_files
 from shmloader.chunks.members import is_member
-from shmloader.chunks.storage import open_file
+from shmloader.chunks.storage import name_of, open_file
 from shmloader.cli.common import Report, add_input, progress
 from shmloader.errors import ChunkError
 
@@ -46,7 +45,7 @@ def describe(report: Report) -> str:
 
 def _is_stray_empty(path: str) -> bool:
     with open_file(path) as file:
-        return not file.size() and not is_member(posixpath.basename(path))
+        return not file.size() and not is_member(name_of(path))
 
 
 def _verify(chunks: ChunkSet, report: Report, advance: Callable[[float], object]) -> None:
