@@ -1,0 +1,79 @@
+"""Files through a real loader."""
+
+import collections
+import itertools
+
+import msgpack
+import msgpack_numpy
+import numpy as np
+import pytest
+from chunks.support import write, write_records
+
+import shmloader as sl
+
+
+def test_pscntks_own_case(tmp_path):
+    for name, values in {"a.msgpack": [0.0, 1.0, 2.0], "b.msgpack": [1.0, 2.0, 3.0]}.items():
+        (tmp_path / name).write_bytes(msgpack.packb({"x": [values, [3, 1]]}, use_single_float=True))
+    source = sl.from_chunks(tmp_path)
+    assert len(source) == 2
+    with sl.Loader(source, batch_size=3, batches_per_epoch=1, num_workers=2) as loader:
+        [batch] = loader
+    assert batch["x"].dtype == np.float32
+    assert batch["x"].tolist() == [[0, 1, 2], [1, 2, 3], [0, 1, 2]]
+
+
+def records(count=3000):
+    return [{"id": i, "x": np.full(i % 50 + 200, i, np.int32)} for i in range(count)]
+
+
+def foreign(path):
+    return write_records(path, records(), msgpack_numpy.packb)
+
+
+def ours(path):
+    return write(path, records(), chunk_bytes=50_000)
+
+
+def ids_of(batches):
+    return [i for batch in batches for i in batch["id"].tolist()]
+
+
+@pytest.mark.parametrize("save", [ours, foreign])
+def test_shuffle_partition_and_resume_after_a_move(tmp_path, save):
+    def open_loader(name, rank, workers):
+        options = {"batch_size": 32, "shuffle": True, "buckets": sl.Buckets("x"), "num_workers": workers}
+        return sl.Loader(sl.from_chunks(tmp_path / name), partition=(rank, 2), **options)
+
+    save(tmp_path / "a")
+    with open_loader("a", 0, 0) as first, open_loader("a", 1, 2) as second:
+        assert len(first) == len(second)
+        shares = ids_of(first), ids_of(second)
+    assert sorted(shares[0] + shares[1]) == list(range(3000))
+    assert shares[0] != sorted(shares[0])
+    with open_loader("a", 0, 0) as loader:
+        before = ids_of(itertools.islice(loader, 10))
+        state = loader.state_dict()
+    (tmp_path / "a").rename(tmp_path / "moved")
+    with open_loader("moved", 0, 2) as loader:
+        loader.load_state_dict(state)
+        assert before + ids_of(loader) == shares[0]
+
+
+def test_damage_is_an_error_and_not_a_short_epoch(tmp_path):
+    whole = ours(tmp_path / "a").read_bytes()
+    (tmp_path / "a").write_bytes(whole[:1_000_000] + b"damage" + whole[1_000_006:])
+    with (
+        sl.Loader(sl.from_chunks(tmp_path), batch_size=32, pad=0, num_workers=2) as loader,
+        pytest.raises(sl.ChunkError, match="a at offset"),
+    ):
+        list(loader)
+
+
+def test_large_rows_and_named_tuples_reach_the_batch(tmp_path):
+    pair = collections.namedtuple("Pair", "image label")
+    write(tmp_path / "a", (pair(np.full((100, 100, 3), i, np.uint8), i) for i in range(100)))
+    with sl.Loader(sl.from_chunks(tmp_path), batch_size=16, shuffle=True, num_workers=2) as loader:
+        batches = list(loader)
+    assert sorted(np.concatenate([batch.label for batch in batches])) == list(range(100))
+    assert all((images == labels[:, None, None, None]).all() for images, labels in batches)
