@@ -21,7 +21,10 @@ class BucketPlan:
     """The fraction of the batches' values that are padding."""
     edges: list[int] | None = None
     counts: list[int] | None = None
-    """The samples in each bucket. If some are longer than the last edge, there is one more count than edges."""
+    """The samples in each bucket.
+
+    If some are longer than the last edge, there is one more count than edges.
+    """
     batch_sizes: list[int] | None = None
 
     def __str__(self) -> str:

@@ -101,7 +101,8 @@ class Cursor:
             setup = self.setup()[0]
             if not setup.settings.shape.ordered or reads_once(setup.outline):
                 raise ConfigError(
-                    "this stream cannot be taken up again elsewhere, so num_workers cannot change to or from 0"
+                    "this stream cannot be taken up again elsewhere, so "
+                    "num_workers cannot change to or from 0"
                 )
             self._drop_feed()
         elif self.feed and workers != 0:

@@ -32,7 +32,8 @@ class Loader:
     Use it in a `with` block, and loop over it once for each epoch.
 
     Args:
-        source: A `Source`, or the thing itself: a path, arrays, a sequence, an iterable, or a function that returns one.
+        source: A `Source`, or the thing itself: a path, arrays, a sequence, an iterable, or a function that
+            returns one.
         partition: This process's share of the data: `(rank, world_size)`, "auto" or a `Partition`.
         reuse: How many times to serve each sample that is read, or a `WhenStarved`.
         shuffle: True, or the size of the shuffle's window in samples.
@@ -88,7 +89,10 @@ class Loader:
         weakref.finalize(self, self._cursor.close)
 
     def _converter(self) -> Callable[[Iterable[Any]], Iterable[Any]]:
-        """For subclasses: what turns batches as they arrive into those to hand out. It must not refer to the loader."""
+        """For subclasses: what turns batches as they arrive into those to hand out.
+
+        It must not refer to the loader.
+        """
         return iter
 
     def __repr__(self) -> str:
@@ -136,7 +140,10 @@ class Loader:
         return self._cursor.place.epoch if self._is_in_loop() else self._cursor.next_epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Have the next loop serve this epoch. If it would anyway, nothing changes, so a loaded position stays."""
+        """Have the next loop serve this epoch.
+
+        If it would anyway, nothing changes, so a loaded position stays.
+        """
         epoch, cursor = checks.integer("epoch", epoch, 0), self._cursor
         if cursor.place.may_be_last and not cursor.has_begun and epoch == cursor.place.epoch:
             return
@@ -206,11 +213,14 @@ class Loader:
         return settings.rank, identity
 
     def _is_in_loop(self) -> bool:
-        loop = self._loop and self._loop()
-        return loop is not None and loop.end is None
+        return self._open_loop() is not None
+
+    def _open_loop(self) -> "Epoch[Any] | None":
+        loop = self._loop() if self._loop else None
+        return loop if loop and loop.end is None else None
 
     def _end_loop(self, reason: str) -> None:
-        if (loop := self._loop and self._loop()) and loop.end is None:
+        if loop := self._open_loop():
             loop.end = LoaderError(
                 f"this iterator was superseded: {reason}. Use one loop over a loader at a time."
             )
@@ -221,7 +231,10 @@ class Epoch(Generic[T]):
 
     def __init__(self, loader: Loader, take: Callable[[], T]) -> None:
         self.end: BaseException | type[StopIteration] | None = None
-        """What `next` raises from now on. An error stays an error, and never turns into the end of the data."""
+        """What `next` raises from now on.
+
+        An error stays an error, and never turns into the end of the data.
+        """
         self._loader, self._take = loader, take
         self._has_begun = False
 

@@ -91,7 +91,8 @@ class Partition:
         checks.flag("partition's even", self.even)
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
             raise ConfigError(
-                f"partition's rank must be below its world_size, but they are {self.rank} and {self.world_size}"
+                "partition's rank must be below its world_size, but they are "
+                f"{self.rank} and {self.world_size}"
             )
 
 

@@ -149,7 +149,10 @@ def _die(name: str, generator: Any) -> Die:
 
 def _seed_bits(bits: Any, seed: int) -> None:
     if type(bits) is np.random.PCG64:  # the default, for which this is ten times as fast as a SeedSequence
-        state = {"state": xxhash.xxh3_128_intdigest(b"%d" % seed), "inc": 0x5851F42D4C957F2D14057B7EF767814F}
+        state: Any = {
+            "state": xxhash.xxh3_128_intdigest(b"%d" % seed),
+            "inc": 0x5851F42D4C957F2D14057B7EF767814F,
+        }
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(seed).state

@@ -25,8 +25,10 @@ def resolve(partition: Partition | None) -> tuple[int, int, bool]:
     if partition is None:
         if world_size > 1:
             raise ConfigError(
-                f"this process is one of {world_size} (WORLD_SIZE), and without `partition` each would read all the "
-                'data. Pass partition="auto" to share it out, or partition=(0, 1) if each is meant to read it all.'
+                f"this process is one of {world_size} (WORLD_SIZE), and without "
+                "`partition` each would read all the "
+                'data. Pass partition="auto" to share it out, or partition=(0, 1) if '
+                "each is meant to read it all."
             )
         return 0, 1, True
     rank, world_size = rank if partition.rank is None else partition.rank, partition.world_size or world_size

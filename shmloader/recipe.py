@@ -65,10 +65,16 @@ class Recipe:
     def setup(self) -> Setup:
         rank, world_size, even = ranks.resolve(self._partition)
         shape = replace(self._settings.shape, world_size=world_size, even=even)
-        machine = {"cores": limits.cores(), "memory": limits.ring_limit(self._memory)}
-        settings = replace(self._settings, shape=shape, rank=rank, workers=self.workers, **machine)
+        settings = replace(
+            self._settings,
+            shape=shape,
+            rank=rank,
+            workers=self.workers,
+            cores=limits.cores(),
+            memory=limits.ring_limit(self._memory),
+        )
         source, buckets = self.source, self._buckets
-        given = buckets and buckets.lengths
+        given = buckets.lengths if buckets else None
         if buckets and callable(buckets.by) and given is None:
             source = source.then(Step("Buckets", buckets.by))
         fields = buckets.fields if buckets else ()
@@ -81,7 +87,10 @@ class Recipe:
 
     def identity(self, settings: Settings) -> dict[str, Any]:
         """All that a saved position depends on."""
-        options = asdict(settings.shape) | {"pad": repr(self._padding), "collate": self._collate is not None}
+        options: dict[str, Any] = asdict(settings.shape) | {
+            "pad": repr(self._padding),
+            "collate": self._collate is not None,
+        }
         options["shuffle"] = options.pop("window") or options["shuffle"]
         options["reuse"] = options.pop("starved") or options["reuse"]
         options["partition"] = {name: options.pop(name) for name in ("world_size", "even")}
@@ -108,7 +117,6 @@ def _shape(options: dict[str, Any], padding: Padding | None) -> Shape:
             f"reuse must be how many times to serve each sample, or a WhenStarved, not {reuse!r}"
         )
     checks.one_of("last_batch", options["last_batch"], ("keep", "drop", "fill", "roll", "error"))
-    counts = ("batch_size", "batches_per_epoch", "samples_per_epoch")
     return Shape(
         seed=checks.integer("seed", options["seed"], 0),
         shuffle=bool(shuffle),
@@ -118,7 +126,9 @@ def _shape(options: dict[str, Any], padding: Padding | None) -> Shape:
         buckets=buckets and buckets.rule(_length_multiple(buckets, padding)),
         last_batch=options["last_batch"],
         ordered=checks.flag("ordered", options["ordered"]),
-        **{name: checks.optional_integer(name, options[name]) for name in counts},
+        batch_size=checks.optional_integer("batch_size", options["batch_size"]),
+        batches_per_epoch=checks.optional_integer("batches_per_epoch", options["batches_per_epoch"]),
+        samples_per_epoch=checks.optional_integer("samples_per_epoch", options["samples_per_epoch"]),
     )
 
 
@@ -158,7 +168,10 @@ def _padding(option: Any, buckets: Buckets | None) -> Padding:
 
 
 def _length_multiple(buckets: Buckets, padding: Padding | None) -> int:
-    """What padding rounds a length up to a multiple of. A length that is padded `to` a size is one of those."""
+    """What padding rounds a length up to a multiple of.
+
+    A length that is padded `to` a size is one of those.
+    """
     rules = [padding.rule_for((field,)) for field in buckets.fields] or [padding.blanket] if padding else []
     settings = [rule.to or rule.multiple for rule in rules if isinstance(rule, Pad)]
     return max(((each[0] if isinstance(each, tuple) else each) or 1 for each in settings), default=1)

@@ -54,7 +54,8 @@ def load(state: Any, rank: int, identity: dict[str, Any]) -> Place:
         raise ConfigError(f"load_state_dict takes what a loader's state_dict returned, not {state!r:.80}")
     if state["version"] != VERSION:
         raise ConfigError(
-            f"the state has format version {state['version']!r}, and this shmloader reads {VERSION}. Upgrade it."
+            f"the state has format version {state['version']!r}, and this shmloader "
+            f"reads {VERSION}. Upgrade it."
         )
     if missing := [name for name in (*_SAVED, "rank", "loader") if name not in state]:
         raise ConfigError(f"the state is damaged: it lacks {missing}")

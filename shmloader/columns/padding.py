@@ -70,7 +70,8 @@ def padded_shape(pad: Pad, names: Names, low: Sequence[int], high: Sequence[int]
         to = along(pad.to, axis)
         if to is not None and size > to:
             raise SampleError(
-                f"{describe(names)} has a sample of size {size} along axis {axis}, more than Pad(to={pad.to}). "
+                f"{describe(names)} has a sample of size {size} along axis {axis}, "
+                f"more than Pad(to={pad.to}). "
                 "Raise `to`, or cut the sample in a `map`."
             )
         shape.append(to or round_up(size, along(pad.multiple, axis) or 1))

@@ -38,7 +38,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
             if not (value.flags.c_contiguous and value.flags.writeable):
                 value = value.copy()
-            return view_as, (pickle.PickleBuffer(bytes_of(value)), value.dtype, value.shape)
+            return view_as, (pickle.PickleBuffer(bytes_of(value).data), value.dtype, value.shape)
         if isinstance(value, type) and value in _token_of_class:
             return _shared_class, (_token_of_class[value],)
         return self.reduce_common(value)

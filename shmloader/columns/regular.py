@@ -67,7 +67,8 @@ def _field(values: Sequence[Any], names: Names) -> Field:
         return list(values)
     if odd:
         raise SampleError(
-            f"{describe(names)} is a number or an array in one sample, and {odd[0]!r:.60} in another. {_OR_COLLATE}"
+            f"{describe(names)} is a number or an array in one sample, and "
+            f"{odd[0]!r:.60} in another. {_OR_COLLATE}"
         )
     if not filled:
         return Column.of_array(np.empty((len(values), 0), np.int64))

@@ -114,7 +114,8 @@ class Stacker:
         if extras:
             if tree is None or not issubclass(tree.type, dict) or extras.keys() & set(tree.keys):
                 raise SampleError(
-                    f"Pad cannot add the keys {list(extras)}: the sample must be a dict that does not have them"
+                    f"Pad cannot add the keys {list(extras)}: the sample must be a "
+                    "dict that does not have them"
                 )
             stacked.tree = tree._replace(
                 keys=(*tree.keys, *extras), children=tree.children + (None,) * len(extras)
@@ -245,7 +246,8 @@ def _add_extras(
             extra = mask_of(rows, shapes[batch], pad.side == "left") if is_mask else rows[:, 0].copy()
             if series[batch] is not None and not np.array_equal(series[batch], extra):
                 raise SampleError(
-                    f"{describe(span.names)} and another field of different lengths both add the key {key!r}. "
+                    f"{describe(span.names)} and another field of different "
+                    f"lengths both add the key {key!r}. "
                     "Give each its own: pad={field: Pad(mask=..., lengths=...)}."
                 )
             series[batch] = extra

@@ -49,12 +49,12 @@ class Bookmark(NamedTuple):
 
     start: State
     end: State
-    count: int
+    batches: int
     trail: tuple[Trail, int] | None
     """For plain batches: their rows' positions and the batch size, so that a resume repeats nothing."""
 
     def after(self, batches: int) -> State:
-        if batches == self.count:
+        if batches == self.batches:
             return self.end
         if self.trail is None:
             return {**self.start, "skip": batches}

@@ -35,6 +35,13 @@ class Context:
         self.mixed: Counter[int] = Counter()
         self.notices: deque[tuple[int, Failure | str]] = deque()
         """Skipped failures and warnings, each with its epoch."""
+        self._warned: set[object] = set()
+
+    def warn(self, epoch: int, topic: object, text: str) -> None:
+        """Tell the caller, once for each topic."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self.notices.append((epoch, text))
 
     def spare_bytes(self) -> int:
         """The memory beyond the windows. Each queue, and the caller's leases, may have a quarter."""
@@ -71,7 +78,10 @@ class Pass:
         return key_of(self.epoch, *self.restarts, "source", source, *purpose)
 
     def order_key(self, source: int, *purpose: int | str) -> int:
-        """For the order of samples. It ignores the seed where ranks must foresee each other's batch counts."""
+        """For the order of samples.
+
+        It ignores the seed where ranks must foresee each other's batch counts.
+        """
         shape = self.context.shape
         if shape.in_step and shape.counts_by_length:
             return self.common_key(source, self.context.settings.rank, *purpose)
@@ -79,7 +89,10 @@ class Pass:
 
     @property
     def rank(self) -> int:
-        """Whose share this pass reads. Rolling ranks take turns at the larger shares, so that none falls behind."""
+        """Whose share this pass reads.
+
+        Rolling ranks take turns at the larger shares, so that none falls behind.
+        """
         shape = self.context.shape
         return (self.context.settings.rank + shape.rolls * self.epoch) % shape.world_size
 

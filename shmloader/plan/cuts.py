@@ -21,7 +21,7 @@ class Cut(NamedTuple):
 
 def even_sizes(count: int, size: int) -> Ints:
     """Full batches, and then a short one if rows are left."""
-    return np.diff(np.r_[0:count:size, count]).astype(np.int64)
+    return np.diff(np.append(np.arange(0, count, size), count))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from shmloader.plan.orders import Draw
 from shmloader.plan.outline import Arrays, Chunks, Indexed
 from shmloader.plan.rows import Block, Rows, Shelf
 from shmloader.plan.scheduler import Task
-from shmloader.plan.stream import Position, Stream
+from shmloader.plan.stream import Position, Stream, split
 
 _PIECE = 4096
 
@@ -29,7 +29,7 @@ class _Counted(Stream):
     def __init__(self, count: int, position: Position) -> None:
         super().__init__()
         self._count = count
-        self.taken = position[1] if position else 0
+        self.taken = split(position)[1]
 
     def _advance(self, want: int) -> None:
         start = self.taken + self.ready
@@ -59,7 +59,9 @@ class Indices(_Counted):
 
 
 class Stretches(_Counted):
-    """A row for each chunk, or part of one, in the rank's share: its first sample's index, and as its size their number."""
+    """A row for each chunk, or part of one, in the rank's share: its first sample's index, and as its size
+    their number.
+    """
 
     def __init__(self, run: Pass, outline: Chunks, position: Position) -> None:
         shape, chunks = run.context.shape, np.arange(len(outline.counts))
@@ -83,7 +85,7 @@ class Sampled(Stream):
     """The indices that the caller draws from a sampler. Its mark is a digest of the first ones."""
 
     def __init__(self, run: Pass, outline: Indexed, position: Position) -> None:
-        self._expected, skip = position or (None, 0)
+        self._expected, skip = split(position)
         super().__init__(self._expected, skip)
         self._run, self._outline = run, outline
         self._handle = run.context.scheduler.new_handle()

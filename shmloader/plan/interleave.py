@@ -14,10 +14,26 @@ from shmloader.plan.outline import Shards
 from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import RowQueue, Rows, take_turns
 from shmloader.plan.scheduler import STRIKES, Handle, Task
-from shmloader.plan.stream import Position, Stream
+from shmloader.plan.stream import Position, Stream, split
 
 _MOST_ROWS = 4096
 """Of one read, so that a block is still in the cache when it is gathered."""
+
+
+_SURELY_ENDLESS = 2_000
+_UNOPENED = (
+    "{unopened:,} of the generator's {count:,} shards have not been opened after "
+    "{rows:,} samples, because none "
+    "of the {interleave} that are open has ended. If the shards are endless, the others never will be: pass "
+    "max_per_shard to from_generator, or interleave={count}."
+)
+_IDENTICAL = (
+    "all {count} open shards of the generator begin with the same sample. If the "
+    "function ignores its shard, every "
+    "sample comes once for each shard. Have it yield its own part, as in `for i in "
+    "range(shard, len(data), shards)`, "
+    "or leave out `shards` and move the slow part into `.map(...)`."
+)
 
 
 class _Shard(RowQueue):
@@ -49,8 +65,7 @@ class Interleave(Stream):
     def __init__(
         self, run: Pass, outline: Shards, measure: bool, placement: Placement | None, position: Position
     ) -> None:
-        mark, skip = position or (None, 0)
-        super().__init__(mark, skip)
+        super().__init__(*split(position))
         self._run, self._outline, self._measure, self._placement = run, outline, measure, placement
         self._scheduler, self._pace = run.context.scheduler, run.context.paces["generator", outline.source]
         shape = run.context.shape
@@ -60,8 +75,9 @@ class Interleave(Stream):
             own = Permutation(run.order_key(outline.source, "shards"), self._count)
             self._orders = own, Permutation(run.common_key(outline.source, "shards"), outline.shards)
         first_lanes = [(turn, 0, None) for turn in range(min(outline.interleave, self._count))]
-        lanes, self._next, self._rows = mark or (first_lanes, len(first_lanes), 0)
+        (lanes, self._next, self._rows), _ = split(position, (first_lanes, len(first_lanes), 0))
         self._lanes = deque(self._open(*lane) for lane in lanes)
+        self._has_compared = False
         self._upcoming: deque[_Shard] = deque()
         """Shards that are read ahead of their turn, in place of those that have ended."""
 
@@ -87,6 +103,7 @@ class Interleave(Stream):
             self._emit_in_turn()
         else:
             self._emit_as_read()
+        self._warn()
         if not self._lanes:
             self._end()
         elif (missing := self._missing(want)) > 0:
@@ -112,6 +129,24 @@ class Interleave(Stream):
                 else:
                     self._replace_first()
             self._lanes.rotate(-1)
+
+    def _warn(self) -> None:
+        context, lanes, source = self._run.context, self._lanes, self._outline.source
+        if self._next == len(lanes) < self._count and self._rows >= _SURELY_ENDLESS * len(lanes):
+            context.warn(
+                self._run.epoch,
+                ("unopened", source),
+                _UNOPENED.format(
+                    rows=self._rows,
+                    unopened=self._count - self._next,
+                    count=self._count,
+                    interleave=len(lanes),
+                ),
+            )
+        if not self._has_compared and len(lanes) > 1 and all(shard.read for shard in lanes):
+            self._has_compared = True
+            if lanes[0].first is not None and len({shard.first for shard in lanes}) == 1:
+                context.warn(self._run.epoch, ("identical", source), _IDENTICAL.format(count=len(lanes)))
 
     def _replace_first(self) -> None:
         self._lanes.popleft()
@@ -171,7 +206,7 @@ class Interleave(Stream):
             checks,
             shard.resumed,
             self._measure,
-            claim and claim.homes,
+            claim.homes if claim else None,
         )
         slot_bytes = self._pace.slot_bytes(count, claim is not None)
         task = Task(

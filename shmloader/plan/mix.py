@@ -11,7 +11,7 @@ from shmloader.plan.context import Pass
 from shmloader.plan.draws import random_words
 from shmloader.plan.outline import Mixed
 from shmloader.plan.rows import Rows, concat, take_turns
-from shmloader.plan.stream import Opener, Position, Stream
+from shmloader.plan.stream import Opener, Position, Stream, split
 
 _DRAWS = 4096
 
@@ -20,11 +20,12 @@ class Mix(Stream):
     """Its mark is the children in turn, each with its position, and the rows so far."""
 
     def __init__(self, run: Pass, outline: Mixed, children: Sequence[Opener], position: Position) -> None:
-        mark, skip = position or (None, 0)
-        super().__init__(mark, skip)
+        super().__init__(*split(position))
         self._run, self._outline = run, outline
         weights = outline.weights or [1.0] * len(children)
-        lanes, self._rows = mark or ([(i, None) for i, weight in enumerate(weights) if weight], 0)
+        (lanes, self._rows), _ = split(
+            position, ([(i, None) for i, weight in enumerate(weights) if weight], 0)
+        )
         self._numbers = {children[i](before): i for i, before in lanes}
         self._lanes = deque(self._numbers)
         self._weights = {lane: weights[i] for lane, i in self._numbers.items()}

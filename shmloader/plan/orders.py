@@ -156,5 +156,7 @@ class Result:
     """The bytes of the slot that were written."""
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    """Spent waiting for a core. What is left of `seconds` after this and the CPU's was spent asleep."""
     step_seconds: tuple[float, ...] = ()
     """For `Transform`: the share of fetching and of each function, as timed on some samples."""

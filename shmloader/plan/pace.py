@@ -23,7 +23,10 @@ class Pace:
 
     seconds: float | None = None
     nbytes: float = 0.0
-    """Of the ring. It follows a rise at once and a fall slowly, since too small a slot is the costlier error."""
+    """Of the ring.
+
+    It follows a rise at once and a fall slowly, since too small a slot is the costlier error.
+    """
     outputs: float = 1.0
     sample_bytes: int = 0
     large: tuple[int, ...] = ()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shmloader.errors import ConfigError
 from shmloader.plan.failure import Failure
-from shmloader.plan.stream import Position, Stream, skipped
+from shmloader.plan.stream import Position, Stream, skipped, split
 
 _MOST_EMPTY_PASSES = 8
 """More than one, because a random filter may let nothing of a tiny source through by chance."""
@@ -20,15 +20,15 @@ class Passes(Stream):
     def __init__(
         self, open_pass: Callable[[int, Position, int], Stream], first: int, last: float, position: Position
     ) -> None:
-        mark, skip = position or (None, 0)
-        self.number, before = mark or (first, None)
+        (self.number, before), skip = split(position, (first, None))
         before = skipped(before, skip) if skip else before
         super().__init__([self.number, before])
         self.last = last
         self.may_begin: float = math.inf
         """The last pass that may be read from, even ahead of its time."""
         self._open_pass = open_pass
-        self._current, self._next = open_pass(self.number, before, 0), None
+        self._current = open_pass(self.number, before, 0)
+        self._next: Stream | None = None
         self._is_empty, self._empty_passes = before is None, 0
 
     def extend(self) -> None:

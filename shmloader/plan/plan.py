@@ -24,20 +24,14 @@ from shmloader.plan.messages import (
 )
 from shmloader.plan.orders import Result, Span
 from shmloader.plan.outbox import Outbox
-from shmloader.plan.outline import Arrays, Outline, Shards, reads_once
+from shmloader.plan.outline import Outline, reads_once
 from shmloader.plan.pipeline import late_transform
+from shmloader.plan.queues import Queues
 from shmloader.plan.scheduler import CALLER, Command, Run
 from shmloader.plan.settings import Settings
 from shmloader.plan.starved import Reserve
 from shmloader.plan.steps import Steps
 from shmloader.plan.window import too_little_memory
-
-_SAMPLE_QUEUE_BYTES = 32 << 20
-_BATCH_QUEUE_BYTES = 16 << 20
-_QUEUE_SECONDS = 2.0
-"""A queue of its default size holds no more than the workers can make in this time."""
-_GROUP_BYTES = 2 << 20
-_GROUP_ROWS = 1 << 14
 
 
 class Plan:
@@ -48,11 +42,7 @@ class Plan:
         self._outline, self._settings, self._shape = outline, settings, settings.shape
         self._steps = Steps(outline, settings)
         self._outbox = Outbox(self.context, late_transform(outline, settings))
-        parts = list(outline.parts())
-        self._stored_bytes = max((part.sample_bytes for part in parts if isinstance(part, Arrays)), default=0)
-        self._caller_reads = settings.workers == 0 or any(
-            isinstance(p, Shards) and p.in_caller for p in parts
-        )
+        self.queues = Queues(self.context, outline)
         self._reads_ahead = settings.workers != 0 and not reads_once(outline)
         self._batcher: Batcher | None = None
         self._reserve: Reserve | None = None
@@ -60,7 +50,6 @@ class Plan:
         self._queued = 0
         """Batches that are cut and that the caller has not yet taken."""
         self._starving = False
-        self._rows_cut = 0
         self._last_event = 0.0
 
     def receive(self, message: ToPlan, now: float) -> None:
@@ -100,7 +89,7 @@ class Plan:
             self._stop(Failure.of(error))
         self._deliver()
         self._feed_the_starved()
-        self.scheduler.caller_goes_last = self._caller_reads and self._rows_cut < 1024
+        self.scheduler.caller_goes_last = self.queues.is_cautious()
         if (
             self._settings.workers != 0 or not self.to_caller
         ):  # inline, what is finished goes out before more is begun
@@ -141,16 +130,16 @@ class Plan:
             window=context.window_samples,
             memory=context.slots.peak,
             cells=self._outbox.cells,
-            samples_queued=(ready, self._sample_queue()),
-            batches_queued=(self._queued, self._batch_queue()),
+            samples_queued=(ready, self.queues.samples()),
+            batches_queued=(self._queued, self.queues.batches()),
             busy={w.number: (w.task.order, now - w.since) for w in scheduler.busy() if w.task},
             stacks={},
         )
 
     def _cut(self) -> None:
         """Cut batches while their queue has room, and keep the queue of samples full."""
-        lookahead, most_queued = self._sample_queue(), self._batch_queue()
-        group = self._group_size(most_queued)
+        lookahead, most_queued = self.queues.samples(), self.queues.batches()
+        group = self.queues.group(most_queued)
         batcher, pumped = self._batcher, False
         while batcher and batcher is self._batcher:
             room = most_queued - self._queued
@@ -169,7 +158,7 @@ class Plan:
                 self._stop(Failure.of(too_little_memory(self._settings.memory, "one batch", nbytes)))
             else:
                 self._queued += len(cut)
-                self._rows_cut += len(cut.rows)
+                self.queues.rows_cut += len(cut.rows)
                 self._outbox.add(cut)
 
     def _stop(self, failure: Failure) -> None:
@@ -209,49 +198,3 @@ class Plan:
             start = {"pass": self._batcher.epoch, "served": self._reserve.drawn, "passed": 0}
             bounds = np.array([0, len(rows)])
             self._outbox.add(Batches(rows, bounds, bounds[1:], Bookmark(start, start, 1, None)), extra=True)
-
-    def _sample_queue(self) -> int:
-        if self._caller_reads and self._settings.prefetch_samples is None:
-            # Reading ahead could block the caller while it has samples to go on with, so begin without.
-            return min(
-                self._rows_within(_SAMPLE_QUEUE_BYTES), self._rows_cut // 16 * (self._rows_cut >= 1024)
-            )
-        if self._settings.prefetch_samples is not None:
-            return min(
-                self._settings.prefetch_samples, self.context.spare_bytes() // 4 // self._sample_bytes()
-            )
-        return max(self._rows_within(_SAMPLE_QUEUE_BYTES), 2 * self.scheduler.target)
-
-    def _batch_queue(self) -> int:
-        batch_bytes = self._outbox.pace.nbytes or self._sample_bytes() * self._shape.rows
-        fitting = max(int(self.context.spare_bytes() / 4 / batch_bytes), 1)
-        if self._settings.prefetch_batches is not None:
-            return min(max(self._settings.prefetch_batches, 1), fitting)
-        by_size = min(_BATCH_QUEUE_BYTES / batch_bytes, _QUEUE_SECONDS / self._seconds_per_batch(), 4096)
-        return min(max(int(by_size), 2 * self.scheduler.target), fitting)
-
-    def _group_size(self, most_queued: int) -> int:
-        """How many batches share a task and a message."""
-        if self._shape.starved or self._settings.timeout.add:
-            return 1  # both must know of each batch that the caller takes
-        by_cost = self._outbox.pace.count(min(_GROUP_BYTES, self.context.task_bytes()))
-        return max(
-            min(by_cost, most_queued // (2 * self.scheduler.target), _GROUP_ROWS // self._shape.rows), 1
-        )
-
-    def _sample_bytes(self) -> int:
-        return max(self._stored_bytes, 16, *(pace.sample_bytes for pace in self.context.paces.values()))
-
-    def _seconds_per_sample(self) -> float:
-        paces = (pace for pace in self.context.paces.values() if pace is not self._outbox.pace)
-        return sum((pace.seconds or 0) / pace.outputs for pace in paces) / self.scheduler.target + 1e-9
-
-    def _seconds_per_batch(self) -> float:
-        return (
-            self._seconds_per_sample() * self._shape.rows
-            + (self._outbox.pace.seconds or 0) / self.scheduler.target
-        )
-
-    def _rows_within(self, nbytes: int) -> int:
-        fitting = min(nbytes, self.context.spare_bytes() // 4) / self._sample_bytes()
-        return int(min(fitting, _QUEUE_SECONDS / self._seconds_per_sample(), 1 << 18))

@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from shmloader.plan.context import Pass
-from shmloader.plan.stream import Opener, Position, Stream, skipped
+from shmloader.plan.stream import Opener, Position, Stream, skipped, split
 
 
 class Screen(Stream):
     """Its mark is the position of its input, the rows passed, and the failures skipped in which period."""
 
     def __init__(self, run: Pass, open_input: Opener, position: Position) -> None:
-        mark, skip = position or (None, 0)
-        before, passed, self._skipped, self._period = mark or (None, 0, 0, 0)
+        (before, passed, self._skipped, self._period), skip = split(position, (None, 0, 0, 0))
         before, self._passed = skipped(before, skip), passed + skip
         super().__init__([before, self._passed, self._skipped, self._period])
         self._run, self._input = run, open_input(before)

@@ -43,7 +43,8 @@ class Steps:
         for part in self._outline.parts():
             if isinstance(part, Shards) and part.shards < world_size > 1:
                 raise ConfigError(
-                    f"partition shares a generator out by its shards, but there are {part.shards} for {world_size} "
+                    "partition shares a generator out by its shards, but there are "
+                    f"{part.shards} for {world_size} "
                     "ranks. Pass more `shards`, or partition=(0, 1) if each rank makes its own data."
                 )
         if self._shape.in_step and (reason := self.unknown_because()):
@@ -110,12 +111,15 @@ class Steps:
         fills = shape.last_batch == "fill" and not shape.has_token_budget and fewest_rows
         if fewest_rows < steps and not fills:
             raise ConfigError(
-                f"the {shape.world_size} ranks cannot take equal steps without filler: one needs {steps} steps, and "
-                f'another has only {fewest_rows} samples. Choose last_batch="drop" or "fill" (which needs a sample '
+                f"the {shape.world_size} ranks cannot take equal steps without filler: "
+                f"one needs {steps} steps, and "
+                f'another has only {fewest_rows} samples. Choose last_batch="drop" or '
+                '"fill" (which needs a sample '
                 "for each rank), or partition=Partition(even=False)."
             )
         own = each[self._settings.rank]
-        splits, extra = {}, steps - len(own)
+        splits: dict[int, int] = {}
+        extra = steps - len(own)
         for most in (2, None):  # halve batches from the end, and cut finer only if that is not enough
             for index in range(len(own) - 1, -1, -1):
                 if not extra:

@@ -15,6 +15,7 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.rows import RowQueue, Rows
 
 Position = list[Any] | None
+"""`[mark, skip]`, or None for the start."""
 
 
 class Trail(NamedTuple):
@@ -92,7 +93,13 @@ class Stream(RowQueue):
 Opener = Callable[[Position], Stream]
 
 
+def split(position: Position, first_mark: Any = None) -> tuple[Any, int]:
+    """A position's mark and skip. `first_mark` stands in at the start."""
+    mark, skip = position or (None, 0)
+    return first_mark if mark is None else mark, skip
+
+
 def skipped(position: Position, rows: int) -> Position:
     """The position so many rows later. A stage that passes rows on one for one resumes exactly with it."""
-    mark, skip = position or (None, 0)
+    mark, skip = split(position)
     return [mark, skip + rows]

@@ -15,7 +15,7 @@ from shmloader.plan.pace import Pace
 from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import Block, Rows
 from shmloader.plan.scheduler import STRIKES, Task
-from shmloader.plan.stream import Opener, Position, Stream, skipped
+from shmloader.plan.stream import Opener, Position, Stream, skipped, split
 
 _MOST_INPUTS = 4096
 
@@ -49,8 +49,7 @@ class _Tasked(Stream):
     def __init__(
         self, run: Pass, pace: Pace, one_to_one: bool, open_input: Opener, position: Position
     ) -> None:
-        mark, skip = position or (None, 0)
-        before, self._position = mark or (None, 0)
+        (before, self._position), skip = split(position, (None, 0))
         if one_to_one:
             before, self._position, skip = skipped(before, skip), self._position + skip, 0
         super().__init__([before, self._position], skip)

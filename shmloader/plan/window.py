@@ -12,7 +12,7 @@ from shmloader.plan.draws import permutation
 from shmloader.plan.failure import Failure
 from shmloader.plan.placement import Placement
 from shmloader.plan.rows import Rows
-from shmloader.plan.stream import Opener, Position, Stream
+from shmloader.plan.stream import Opener, Position, Stream, split
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,8 @@ class Window(Stream):
     def __init__(
         self, run: Pass, rule: WindowRule, placement: Placement | None, open_input: Opener, position: Position
     ) -> None:
-        mark, skip = position or (None, 0)
-        super().__init__(mark, skip)
-        before, self._start = mark or (None, 0)
+        super().__init__(*split(position))
+        (before, self._start), _ = split(position, (None, 0))
         self._run, self._rule = run, rule
         self._weighed: dict[Rows, int] = {}
         self._forecast = _Forecast(run, rule, self._start)
@@ -142,6 +141,7 @@ def too_little_memory(limit: int, what: str, nbytes: float) -> ConfigError:
     comfortable = format_bytes(3 * nbytes)
     return ConfigError(
         f"{what} needs {format_bytes(nbytes)} ({int(nbytes):,} bytes) of memory, but the ring is limited to "
-        f"{format_bytes(limit)}, by `memory` or by what this process may use. Pass memory={comfortable!r}, which "
+        f"{format_bytes(limit)}, by `memory` or by what this process may use. Pass "
+        f"memory={comfortable!r}, which "
         "leaves room for the queues, or make it smaller with shuffle=<samples> or batch_size."
     )

@@ -1,5 +1,6 @@
 """Messages over a socket."""
 
+import contextlib
 import pickle
 import select
 import socket
@@ -22,11 +23,8 @@ class Channel:
 
     def send(self, message: Any) -> None:
         frame = _frame(message)
-        with self._sending:
-            try:
-                self.socket.sendall(frame, _NO_SIGPIPE)
-            except ConnectionError:
-                pass
+        with self._sending, contextlib.suppress(ConnectionError):
+            self.socket.sendall(frame, _NO_SIGPIPE)
 
     def post(self, message: Any) -> None:
         """Queue a message for `flush`. The coordinator must never block on a peer."""

@@ -117,10 +117,10 @@ class ProcessLink(Link):
             on_error.callback(self._abort)
             with theirs:
                 self._pid = _fork(theirs, job) if start_method == "fork" else _spawn(theirs)
-            descriptors = []
-            for create in (lambda: create_ring(settings.memory), lambda: system.anonymous_file("job")):
-                descriptors.append(create())
-                cleanup.callback(os.close, descriptors[-1])
+            descriptors = [create_ring(settings.memory)]
+            cleanup.callback(os.close, descriptors[-1])
+            descriptors.append(system.anonymous_file("job"))
+            cleanup.callback(os.close, descriptors[-1])
             self.ring = Mapping(descriptors[0])
             if start_method != "fork":
                 shipping.pack(job, descriptors[1])  # while the new interpreter starts

@@ -200,7 +200,7 @@ def _reduce_array(array: Array) -> tuple[Any, ...]:
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return np.transpose, (array.T,)
     contiguous = array if array.flags.c_contiguous else array.copy()
-    return view_as, (pickle.PickleBuffer(bytes_of(np.asarray(contiguous))), array.dtype, array.shape)
+    return view_as, (pickle.PickleBuffer(bytes_of(np.asarray(contiguous)).data), array.dtype, array.shape)
 
 
 def _reopen(

@@ -44,7 +44,9 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping, stacks: int) ->
 
 
 class _Watcher:
-    """Reports on a task that is slow, so that samples are not held up by a generator that blocks after them."""
+    """Reports on a task that is slow, so that samples are not held up by a generator that blocks after
+    them.
+    """
 
     def __init__(self, channel: Channel, executor: Executor) -> None:
         self._channel, self._executor = channel, executor

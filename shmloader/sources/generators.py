@@ -34,7 +34,8 @@ class Generated(Source):
             isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
         ):
             raise ConfigError(
-                f"{name_of(self.fn)} returned a {type(samples).__name__}, but must yield samples or return an iterable of them"
+                f"{name_of(self.fn)} returned a {type(samples).__name__}, but must yield samples "
+                "or return an iterable of them"
             )
         return iter(samples)
 
@@ -96,7 +97,8 @@ def from_generator(
         shards: What to call it with, such as paths. A number `n` means `range(n)`. Shards run in parallel.
         batched: Each item holds many samples along axis 0.
         interleave: How many shards are open at once. Samples are taken from them in turn, so 1 chains them.
-        max_per_shard: Close a shard after this many samples. A function gets a random generator and returns the number.
+        max_per_shard: Close a shard after this many samples. A function gets a random generator and returns
+            the number.
         replay: False for a generator that cannot repeat itself, such as a queue's reader.
     """
     if isinstance(fn, Iterator):
@@ -128,7 +130,8 @@ def _check_arguments(fn: Callable[..., Any], has_shards: bool) -> None:
     except TypeError as error:
         call = "with one argument, the shard" if has_shards else "with no argument, as no `shards` are given"
         raise ConfigError(
-            f"{name_of(fn)} is called {call}, but: {error}. Bind other arguments with a lambda or functools.partial."
+            f"{name_of(fn)} is called {call}, but: {error}. Bind other arguments with a "
+            "lambda or functools.partial."
         ) from None
     except ValueError:
         pass  # some builtins have no signature

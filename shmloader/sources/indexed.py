@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shmloader.arrays import Ints
+from shmloader.arrays import Ints, bounds_of
 from shmloader.chunks import ChunkSet
 from shmloader.columns import tensors
 from shmloader.columns.batches import batch_length, table_of_batch
@@ -118,7 +118,7 @@ class InChunks(Source):
 
     @cached_property
     def _bounds(self) -> Ints:
-        return self.chunks.counts.cumsum() - self.chunks.counts
+        return bounds_of(self.chunks.counts)
 
     def chunk_of(self, index: int) -> tuple[int, int]:
         """The chunk that holds a sample, and the sample's row in it."""
@@ -159,7 +159,8 @@ def from_sequence(data: Any, *, sampler: Iterable[int] | None = None) -> Source:
     """
     if not isinstance(data, Sized) or not (hasattr(data, "__getitem__") or hasattr(data, "__getitems__")):
         raise ConfigError(
-            f"from_sequence needs __len__ and __getitem__, which a {type(data).__name__} lacks. Use from_generator."
+            "from_sequence needs __len__ and __getitem__, which a "
+            f"{type(data).__name__} lacks. Use from_generator."
         )
     if isinstance(data, Mapping) and data and 0 not in data:
         raise ConfigError(

@@ -18,7 +18,10 @@ class Step(NamedTuple):
 
 
 class Source(ABC):
-    """An immutable recipe for samples. Make one with a `from_...` function or `mix`, and pass it to a `Loader`."""
+    """An immutable recipe for samples.
+
+    Make one with a `from_...` function or `mix`, and pass it to a `Loader`.
+    """
 
     def map(self, fn: Callable[[Any], Any]) -> "Source":
         """Replace each sample with `fn(sample)`. It runs on all workers."""

@@ -71,7 +71,9 @@ class Executor:
         return result
 
     def news(self) -> tuple[int, list[Output]]:
-        """From another thread: a number that changes while a slow task makes progress, and what it has finished."""
+        """From another thread: a number that changes while a slow task makes progress, and what it has
+        finished.
+        """
         position, outputs = self._reader.news()
         return position + self._assembler.progress + sum(
             each.progress for each in self._transformers

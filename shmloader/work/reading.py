@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -171,7 +171,7 @@ class Reader:
         finished, self._finished = self._finished, []
         return finished + blocks
 
-    def _begin_sampler(self, source: int, sampler: Any) -> Iterator[Any]:
+    def _begin_sampler(self, source: int, sampler: Iterable[int]) -> Iterator[Any]:
         if source in self._spent:
             raise ConfigError(
                 "the sampler is an iterator, and gives one epoch. Pass a list, or an object with __iter__."

@@ -28,7 +28,8 @@ class Diverged(Exception):
     def error(self, resumed: bool) -> LoaderError:
         if resumed:
             return ConfigError(
-                f"the state was saved from other data: {self}. If the generator cannot repeat itself, pass replay=False."
+                f"the state was saved from other data: {self}. If the generator cannot "
+                "repeat itself, pass replay=False."
             )
         return WorkerError(
             f"a worker died and its generator was replayed, but {self}. Make it repeatable (draw from "
@@ -81,7 +82,8 @@ class Shard:
                 digest = self.flush()[1]
                 if self.position == check.start + check.size and not _agree(digest, check.digest):
                     raise Diverged(
-                        f"it yields something else than before among samples {check.start} to {self.position - 1}"
+                        "it yields something else than before among samples "
+                        f"{check.start} to {self.position - 1}"
                     )
         self._skip_to(order.start)
         if self.position < order.start:
