@@ -64,6 +64,7 @@ def coordinate(connection: socket.socket, inherited: tuple[Job, Dice] | None) ->
     os.close(ring)
     os.close(job)
     gc.freeze()
+    gc.enable()  # it was off while the modules loaded, which leaves nothing to collect
     _Coordinator(Plan(setup.outline, setup.settings), caller, caller_death, nursery).run(messages)
 
 

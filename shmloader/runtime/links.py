@@ -31,7 +31,13 @@ _ENVIRONMENT = {f"{pool}_NUM_THREADS": "1" for pool in _POOLS} | {
     "VECLIB_MAXIMUM_THREADS": "1",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from shmloader.runtime.coordinator import main; main()"
+_BOOT = """
+import gc, sys
+gc.disable()
+sys.path[:] = sys.argv[1:]
+from shmloader.runtime.coordinator import main
+main()
+"""
 
 
 class Link(ABC):

@@ -9,6 +9,7 @@ import tempfile
 
 libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IS_LINUX = sys.platform == "linux"
 
 
@@ -31,6 +32,16 @@ def die_with(parent: int) -> None:
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def keep_heap_warm() -> None:
+    """Have glibc reuse freed arrays, which it would otherwise unmap and fault in again for each sample.
+
+    It still returns arrays of over 32 MiB at once, and the top of the heap when 128 MiB are free there.
+    """
+    if IS_LINUX and hasattr(libc, "mallopt") and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:

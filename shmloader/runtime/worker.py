@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shmloader.plan.orders import Result
 from shmloader.randomness import Dice
+from shmloader.runtime import system
 from shmloader.runtime.channel import Channel
 from shmloader.runtime.ring import Mapping
 from shmloader.work.executor import Executor
@@ -27,6 +28,7 @@ class Hello(NamedTuple):
 def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping, stacks: int) -> None:
     os.setpgid(0, 0)  # so that what the user's code starts can be killed with it
     faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)  # works even while C code holds the GIL
+    system.keep_heap_warm()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     executor = Executor(job, dice, ring.view(0, ring.size))
