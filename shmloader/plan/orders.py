@@ -159,4 +159,9 @@ class Result:
     queued_seconds: float = 0.0
     """Spent waiting for a core. What is left of `seconds` after this and the CPU's was spent asleep."""
     step_seconds: tuple[float, ...] = ()
-    """For `Transform`: the share of fetching and of each function, as timed on some samples."""
+    """For `Transform`: the share of fetching and of each function, as timed on some samples.
+
+    For `Assemble`: the share of stacking, of `collate` and of `map_batch`, and then those of its transform.
+    """
+    resident: int = 0
+    """The bytes of the worker's own memory, where it has just measured them."""
