@@ -1,7 +1,7 @@
 """Batch samples of like length together, so that little is wasted on padding."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from shmloader import checks
 from shmloader.arrays import Ints, bounds_of
 from shmloader.errors import ConfigError
 from shmloader.plan.cuts import BucketRule, Cut, by_bucket, by_length, even_sizes, waiting_rows
+from shmloader.sources.identity import digest_of
 
 
 @dataclass(frozen=True)
@@ -91,36 +92,46 @@ class Buckets:
             multiple,
         )
 
+    def identity(self) -> dict[str, Any]:
+        """What a saved position depends on."""
+        rule = {name: value for name, value in asdict(self.rule()).items() if name != "multiple"}
+        lengths = None if self.lengths is None else digest_of(self.lengths)
+        return {"by": self.fields or "a function", **rule, "lengths": lengths}
+
     def plan(self, lengths: Iterable[int], batch_size: int | None = None) -> BucketPlan:
         """What these buckets make of samples of these lengths, without loading any."""
         rule, each = self.rule(), _lengths("lengths", lengths)
-        size = (
-            checks.integer("batch_size", batch_size)
-            if batch_size is not None or not rule.max_tokens
-            else None
-        )
+        if batch_size is not None or not rule.max_tokens:
+            batch_size = checks.integer("batch_size", batch_size)
         edges = rule.edges_for(each) if rule.is_fixed else []
-        sizes = rule.batch_sizes(edges, size or 1)
-        if rule.max_tokens:
-            cut = rule.by_tokens(each, edges, size)
-            fitting = np.maximum(rule.max_tokens // np.maximum([*edges, each.max(initial=1)], 1), 1)
-            sizes = np.minimum(fitting, sizes) if size else fitting
-        elif rule.is_fixed:
-            full, left = by_bucket(each, 0, edges, sizes)
-            cut = Cut(np.r_[full.order, waiting_rows(each, edges, left)], np.r_[full.sizes, left[left > 0]])
-        else:
-            kept = len(each) - len(each) % sizes[0]
-            cut = Cut(np.r_[by_length(each[:kept]), kept : len(each)], even_sizes(len(each), sizes[0]))
-        cells = (
-            int(np.maximum.reduceat(each[cut.order], bounds_of(cut.sizes)[:-1]) @ cut.sizes)
-            if len(each)
-            else 0
-        )
-        padding = 1 - int(each.sum()) / cells if cells else 0.0
+        cut = _cut(rule, each, edges, batch_size)
         if not rule.is_fixed:
-            return BucketPlan(len(cut.sizes), padding)
+            return BucketPlan(len(cut.sizes), _wasted(each, cut))
+        sizes = rule.batch_sizes(edges, batch_size or 1)
+        if rule.max_tokens:
+            fitting = np.maximum(rule.max_tokens // np.maximum([*edges, each.max(initial=1)], 1), 1)
+            sizes = np.minimum(fitting, sizes) if batch_size else fitting
         counts = np.bincount(np.searchsorted(edges, each), minlength=len(edges)).tolist()
-        return BucketPlan(len(cut.sizes), padding, edges, counts, sizes[: len(counts)].tolist())
+        return BucketPlan(len(cut.sizes), _wasted(each, cut), edges, counts, sizes[: len(counts)].tolist())
+
+
+def _cut(rule: BucketRule, lengths: Ints, edges: list[int], batch_size: int | None) -> Cut:
+    """The batches of an epoch that is one window."""
+    if rule.max_tokens or batch_size is None:
+        return rule.by_tokens(lengths, edges, batch_size)
+    if rule.is_fixed:
+        full, left = by_bucket(lengths, 0, edges, rule.batch_sizes(edges, batch_size))
+        return Cut(np.r_[full.order, waiting_rows(lengths, edges, left)], np.r_[full.sizes, left[left > 0]])
+    count = len(lengths)
+    kept = count - count % batch_size
+    return Cut(np.r_[by_length(lengths[:kept]), kept:count], even_sizes(count, batch_size))
+
+
+def _wasted(lengths: Ints, cut: Cut) -> float:
+    if not lengths.any():
+        return 0.0
+    longest = np.maximum.reduceat(lengths[cut.order], bounds_of(cut.sizes)[:-1])
+    return 1 - int(lengths.sum()) / int(longest @ cut.sizes)
 
 
 def _lengths(name: str, values: Any) -> Ints:

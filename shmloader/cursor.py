@@ -1,16 +1,21 @@
-"""Walk through a loader's stream, epoch by epoch."""
+"""Walk through a loader's stream, epoch by epoch.
+
+The cursor's place is the truth. The feed only runs ahead of it, so a feed can be dropped at any
+time: a new one is sent to the place, and the same batches follow.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shmloader.arrays import Ints
+from shmloader.epochs import Epochs
 from shmloader.errors import ConfigError, LoaderError
 from shmloader.plan.batcher import State
 from shmloader.plan.failure import Failure
 from shmloader.plan.messages import Proceed, Resize
-from shmloader.plan.outline import Shards, reads_once
-from shmloader.plan.steps import Steps
+from shmloader.plan.outline import reads_once
+from shmloader.plan.settings import Settings
 from shmloader.recipe import Recipe, Setup
 from shmloader.runtime.feed import Entry, Feed, Group
 from shmloader.runtime.links import InlineLink, Link, ProcessLink
@@ -45,18 +50,27 @@ class Cursor:
         self.is_closed = False
         self.handed = self.reused = self.samples = 0
         self._convert = convert
-        self._setup: Setup | None = None
-        self._steps: Steps | None = None
+        self._settled: tuple[Setup, Epochs] | None = None
+        self._counter = ""
         self._is_in_place = False
         """Whether what the feed gives next is what follows the place."""
-        self._counter: str | None = None
 
-    def setup(self) -> tuple[Setup, Steps]:
+    def setup(self) -> tuple[Setup, Epochs]:
         """It is settled on opening. Until then the rank, for one, may yet change."""
-        if self._setup and self._steps:
-            return self._setup, self._steps
+        if self._settled:
+            return self._settled
         setup = self.recipe.setup()
-        return setup, Steps(setup.outline, setup.settings)
+        return setup, Epochs(setup.outline, setup.settings)
+
+    @property
+    def settings(self) -> Settings:
+        return self.setup()[0].settings
+
+    @property
+    def epochs(self) -> Epochs:
+        return self.setup()[1]
+
+    # The feed
 
     def open(self) -> Feed:
         if self.is_closed:
@@ -64,24 +78,16 @@ class Cursor:
         if self.feed and not self.feed.is_torn:
             return self.feed
         self._drop_feed()
-        setup, steps = self.setup()
-        steps.check(self.place.epoch)
-        settings, shape = replace(setup.settings, workers=self.recipe.workers), setup.settings.shape
+        setup, epochs = self.setup()
+        epochs.steps.check(self.place.epoch)
+        settings = replace(setup.settings, workers=self.recipe.workers)
         link: Link
         if settings.workers == 0:
             link = InlineLink(setup.job, setup.outline, settings)
         else:
             link = ProcessLink(setup.job, setup.outline, settings, self.recipe.start_method)
-        self._setup, self._steps, self.feed = setup, steps, Feed(link, setup.job, settings, self._convert)
-        self._counter = (
-            "index"
-            if shape.batches_per_epoch
-            else "samples"
-            if shape.repeats
-            else "batches"
-            if shape.endless
-            else None
-        )
+        self._settled, self._counter = (setup, epochs), epochs.counter
+        self.feed = Feed(link, setup.job, settings, self._convert)
         self._read_ahead()
         return self.feed
 
@@ -98,16 +104,51 @@ class Cursor:
 
     def resize(self, workers: int | None) -> None:
         if self.feed and (workers == 0) != (self.recipe.workers == 0):
-            setup = self.setup()[0]
-            if not setup.settings.shape.ordered or reads_once(setup.outline):
+            if not self._can_change_feed(self.feed):
                 raise ConfigError(
-                    "this stream cannot be taken up again elsewhere, so "
-                    "num_workers cannot change to or from 0"
+                    "num_workers cannot change to or from 0 in the middle of a stream that cannot be read "
+                    "again (ordered=False, replay=False, a sampler or a live iterator). Change it between "
+                    "epochs, or keep one worker."
                 )
             self._drop_feed()
         elif self.feed and workers != 0:
             self.feed.send(Resize(workers))
         self.recipe.workers = workers
+
+    def _can_change_feed(self, feed: Feed) -> bool:
+        if self.settings.shape.ordered and not reads_once(self.setup()[0].outline):
+            return True
+        return not (self.has_begun or self.place.batches or feed.hand)
+
+    def _drop_feed(self) -> None:
+        if self.feed:
+            self.feed.close()
+        self.feed, self._is_in_place = None, False
+
+    def _read_ahead(self) -> None:
+        if self.feed and self.feed.is_open and not reads_once(self.setup()[0].outline):
+            self._feed_in_place()
+
+    def _feed_in_place(self) -> Feed:
+        feed = self.open()
+        if not self._is_in_place:
+            feed.seek(self.place.plan_state())
+            self._is_in_place = True
+        return feed
+
+    def _look(self, ahead: int = 1) -> Entry:
+        """Wait for an entry after the place, and leave it in hand."""
+        feed = self._feed_in_place()
+        feed.fill(ahead)
+        return feed.hand[ahead - 1]
+
+    def _glance(self) -> Group | State | Failure | None:
+        """What follows the place, if it has arrived."""
+        feed = self.feed
+        is_running = self._is_in_place and feed and feed.is_open and not feed.is_torn
+        return feed.hand[0][1] if feed and is_running and feed.fill(1, wait=False) else None
+
+    # Epochs
 
     def jump(self, place: Place) -> None:
         self.place, self.has_begun, self._is_in_place = place, False, False
@@ -115,39 +156,106 @@ class Cursor:
 
     def next_epoch(self) -> int:
         """The epoch that the next loop would serve."""
-        if self.place.may_be_last and not self.has_begun and not self.is_closed:
-            self.peek()
+        if self.place.may_be_last and not self.is_closed:
+            self.begin()
         return self.place.epoch + self.has_begun
 
     def begin(self) -> None:
         """Go to where the next loop starts."""
-        feed = self.open()
+        self.open()
         if self.has_begun:
-            shape = self.setup()[0].settings.shape
-            if self._is_in_place and self._end_is_next():
-                self._pass_end(feed.hand.popleft())
-            elif shape.endless or shape.rolls:
-                self.place = self._continued(self.place.plan_state())
-            else:
-                self.place, self._is_in_place = Place.at_start(self.place.epoch + 1), False
-            self.has_begun = False
-        while True:
-            self._get_in_place(feed)
-            feed.send(Proceed((self.place.plan_state() or {})["pass"]))
-            if self._counter and self.place.goal is None:
-                self.place.goal = self._goal(self.place)
-            if not self.place.may_be_last:
-                return
-            if isinstance(
-                self._look(1)[1], dict
-            ):  # saved after the last batch: there is no empty epoch to serve
-                self._pass_end(feed.hand.popleft())
+            self._leave_epoch()
+        self._proceed()
+        if self.place.may_be_last:
+            if isinstance(self._look()[1], dict):
+                self._pass_end()
+                self._proceed()
             self.place.may_be_last = False
 
+    def _leave_epoch(self) -> None:
+        """After a `break`. What was read ahead still serves if no batch was left, or the stream goes on."""
+        shape = self.settings.shape
+        following = self._look()[1] if shape.rolls and not shape.endless else self._glance()
+        if isinstance(following, dict):
+            self._pass_end()
+        else:
+            self._is_in_place &= shape.endless or shape.rolls
+            self.place, self.has_begun = self.epochs.after(self.place), False
+
+    def _proceed(self) -> None:
+        self._feed_in_place().send(Proceed(self.place.plan_state()["pass"]))
+        self.place.goal = self.epochs.goal(self.place)
+
+    def _pass_end(self) -> None:
+        """Go past the end of an epoch, which is next in hand, or raise the error that is there instead."""
+        feed = self.open()
+        end = feed.hand.popleft()[1]
+        if isinstance(end, Failure):
+            self._is_in_place = False
+            raise feed.error_of(end)
+        assert isinstance(end, dict)
+        self.place, self.has_begun = self.epochs.after(self.place, end), False
+
+    def saved_place(self) -> Place:
+        """The place to resume from. After an epoch's last batch, that is the start of the next."""
+        epochs, place = self.epochs, self.place
+        if not (self.has_begun and place.index):
+            return epochs.resumable(place)
+        is_past_last = epochs.is_past_last_batch(place)
+        following = self._glance() if is_past_last is None else None
+        if isinstance(following, dict):
+            place = epochs.after(place, following)
+        elif is_past_last:
+            place = epochs.after(place)
+        elif is_past_last is None and not (isinstance(following, Group) and following.delivery.bookmark):
+            place = replace(place, may_be_last=True)  # saving never waits, so the resume will find out
+        return epochs.resumable(place)
+
+    # Batches
+
+    def take(self) -> Any:
+        """The next batch of the epoch. This runs for every batch, so it does as little as it can."""
+        place, feed = self.place, self.feed
+        if place.goal is not None and getattr(place, self._counter) >= place.goal:
+            self.place, self.has_begun = self.epochs.after(place), False
+            raise StopIteration
+        batch, group, number = feed.hand[0] if feed and feed.hand and self._is_in_place else self._look()
+        if type(group) is not Group:
+            self._pass_end()
+            raise StopIteration
+        self.feed.hand.popleft()  # type: ignore[union-attr]
+        delivery = group.delivery
+        if delivery.bookmark:
+            place.bookmark, place.offset = delivery.bookmark, delivery.first + number + 1
+            place.batches += 1
+        else:
+            self.reused += 1
+        rows = delivery.real[number]
+        place.index += 1
+        place.samples += rows
+        self.handed += 1
+        self.samples += rows
+        return batch
+
+    def take_with_info(self) -> tuple[Any, BatchInfo]:
+        place, epochs = self.place, self.epochs
+        _, group, number = (None, None, 0) if epochs.has_reached_goal(place) else self._look()
+        ends_pass = isinstance(group, Group) and place.goal is None and isinstance(self._look(2)[1], dict)
+        batch = self.take()
+        assert isinstance(group, Group)  # or else `take` has raised
+        delivery = group.delivery
+        return batch, BatchInfo(
+            epoch=place.epoch,
+            index=place.index - 1,
+            size=delivery.real[number],
+            filler=delivery.rows[number] - delivery.real[number],
+            last=ends_pass or epochs.has_reached_goal(place),
+            reused=delivery.bookmark is None,
+            lengths=group.lengths_of(number),
+        )
+
     def peek(self) -> Any:
-        """The batch that follows the place. With `has_begun`, that is in the loop in progress."""
-        if not self.has_begun:
-            self.begin()
+        """The batch that follows the place, which after an epoch's last is the next epoch's first."""
         for ahead in (1, 2):
             batch, what, _ = self._look(ahead)
             if isinstance(what, Group):
@@ -155,140 +263,13 @@ class Cursor:
             if isinstance(what, Failure):
                 raise self.open().error_of(what)
             self.open().send(Proceed(what["pass"]))
-        raise LoaderError("there is no batch to look at: the epoch is empty")
+        raise LoaderError(f"there is no batch to look at: {NO_BATCHES}")
 
-    def take(self) -> Any:
-        """The next batch of the epoch. This runs for every batch, so it does as little as it can."""
-        place, feed = self.place, self.feed
-        if self._counter and getattr(place, self._counter) >= place.goal:
-            self.place, self.has_begun = self._continued(place.plan_state()), False
-            raise StopIteration
-        if not (feed and feed.hand and self._is_in_place):
-            self._look(1)
-            feed = self.feed
-            assert feed is not None
-        batch, group, number = entry = feed.hand.popleft()
-        if type(group) is not Group:
-            self._pass_end(entry)
-            raise StopIteration
-        delivery = group.delivery
-        if delivery.bookmark:
-            place.bookmark, place.offset = delivery.bookmark, delivery.first + number + 1
-            place.batches += 1
-        else:
-            self.reused += 1
-        place.index += 1
-        place.samples += delivery.real[number]
-        self.handed += 1
-        self.samples += delivery.real[number]
-        return batch
-
-    def take_with_info(self) -> tuple[Any, BatchInfo]:
-        place = self.place
-        if self._is_over(place) or not isinstance(group := self._look(1)[1], Group):
-            return self.take()  # type: ignore[no-any-return]  # which raises
-        number, delivery = self._look(1)[2], group.delivery
-        is_last = not self._counter and isinstance(self._look(2)[1], dict)
-        batch, real = self.take(), delivery.real[number]
-        rest = (is_last or self._is_over(place), delivery.bookmark is None, group.lengths_of(number))
-        return batch, BatchInfo(place.epoch, place.index - 1, real, delivery.rows[number] - real, *rest)
-
-    def saved_place(self) -> Place:
-        """The place to resume from. After an epoch's last batch, that is the start of the next."""
-        setup, steps = self.setup()
-        place, shape = self.place, setup.settings.shape
-        if self._is_over(place):
-            place = self._continued(place.plan_state())
-        elif self.has_begun and not shape.endless and place.index:
-            if self._is_in_place and self._end_is_next() and self.feed:
-                place = self._after_end(self.feed.hand[0])
-            elif not shape.rolls and not steps.unknown_because():
-                place = (
-                    place if place.batches < steps.in_epoch(place.epoch) else Place.at_start(place.epoch + 1)
-                )
-            else:
-                place = replace(place, may_be_last=not (self._is_in_place and self.feed and self.feed.hand))
-        if any(isinstance(part, Shards) and not part.replay for part in setup.outline.parts()):
-            state = place.plan_state() or {"pass": place.epoch}
-            place = replace(place, plan={"pass": state["pass"]}, bookmark=None, may_be_last=False)
-        return place
-
-    def count(self, in_progress: bool) -> int:
+    def count(self, is_in_loop: bool) -> int:
         """The batches of the epoch in progress, or else of the next."""
-        setup, steps = self.setup()
-        shape = setup.settings.shape
-        if shape.batches_per_epoch:
-            return shape.batches_per_epoch
-        place = self._continued(None) if self.has_begun and not in_progress else self.place
-        varies = shape.counts_by_length and (shape.samples_per_epoch or (shape.rolls and not shape.in_step))
-        reason = "batches' sizes depend on their samples' lengths" if varies else None
-        if reason := reason or (None if shape.samples_per_epoch else steps.unknown_because()):
-            raise TypeError(f"the number of batches is unknown: {reason}. batches_per_epoch would fix it.")
-        if shape.samples_per_epoch:
-            return place.index - (place.samples - (place.goal or self._goal(place))) // shape.rows
-        if shape.endless:
-            return place.index + (place.goal or self._goal(place)) - place.batches
-        if shape.rolls:
-            passes = (self.place.plan_state() or {})["pass"] - place.origin + 1
-            return place.index + steps.rolled(passes) - place.batches
-        return steps.in_epoch(place.epoch)
+        epochs = self.epochs
+        epochs.require_length()
+        return epochs.length(self.place) if is_in_loop else epochs.next_length(self.place, self.has_begun)
 
-    def _goal(self, place: Place) -> int:
-        setup, steps = self.setup()
-        shape = setup.settings.shape
-        if shape.samples_per_epoch:
-            return (place.samples // shape.samples_per_epoch + 1) * shape.samples_per_epoch
-        return shape.batches_per_epoch or steps.next_rolled(place.batches)
 
-    def _is_over(self, place: Place) -> bool:
-        return bool(self._counter and place.goal and getattr(place, self._counter) >= place.goal)
-
-    def _continued(self, plan: State | None) -> Place:
-        """The start of the next epoch of the same stream."""
-        return replace(self.place, epoch=self.place.epoch + 1, index=0, goal=None, plan=plan, bookmark=None)
-
-    def _end_is_next(self) -> bool:
-        feed = self.feed
-        if not feed or self.is_closed or feed.is_torn or not feed.is_open:
-            return False
-        return feed.fill(1, wait=False) and isinstance(feed.hand[0][1], dict)
-
-    def _after_end(self, entry: Entry) -> Place:
-        state = entry[1]
-        assert isinstance(state, dict)
-        return (
-            self._continued(state)
-            if self.setup()[0].settings.shape.rolls
-            else Place.at_start(self.place.epoch + 1)
-        )
-
-    def _pass_end(self, entry: Entry) -> None:
-        if isinstance(entry[1], Failure):
-            self._is_in_place = False
-            raise self.open().error_of(entry[1])
-        self.place, self.has_begun = self._after_end(entry), False
-
-    def _look(self, ahead: int) -> Entry:
-        feed = self.open()
-        self._get_in_place(feed)
-        feed.fill(ahead)
-        return feed.hand[ahead - 1]
-
-    def _get_in_place(self, feed: Feed) -> None:
-        if not self._is_in_place:
-            place = self.place
-            place.plan, place.bookmark = (
-                place.plan_state() or self.setup()[1].state_after(place.origin, place.batches),
-                None,
-            )
-            feed.seek(place.plan)
-            self._is_in_place = True
-
-    def _read_ahead(self) -> None:
-        if self.feed and self.feed.is_open and not reads_once(self.setup()[0].outline):
-            self._get_in_place(self.feed)
-
-    def _drop_feed(self) -> None:
-        if self.feed:
-            self.feed.close()
-        self.feed, self._is_in_place = None, False
+NO_BATCHES = 'the source is empty, a filter passes nothing, or last_batch="drop" leaves no full batch'

@@ -1,5 +1,6 @@
 """The loader that users hold."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
@@ -7,10 +8,10 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 from shmloader import checks, state
 from shmloader.buckets import Buckets
 from shmloader.columns.tree import walk
-from shmloader.cursor import BatchInfo, Cursor
+from shmloader.cursor import NO_BATCHES, BatchInfo, Cursor
 from shmloader.errors import ConfigError, LoaderError, LoaderTimeout
+from shmloader.mistakes import explaining_unknown_options
 from shmloader.options import Pad, Partition, Ragged, Timeout, WhenStarved
-from shmloader.plan.passes import no_samples
 from shmloader.recipe import Recipe, worker_count
 from shmloader.sources import as_source
 from shmloader.stats import Stats, collect
@@ -18,12 +19,23 @@ from shmloader.stats import Stats, collect
 PadRule = int | float | Pad | Ragged | type[Ragged]
 T = TypeVar("T")
 
+_MOST_EMPTY_EPOCHS = 8
+"""More than one, because a random filter may let nothing of a tiny source through by chance."""
+
 
 class FieldSpec(NamedTuple):
     """A field of a batch. For a list, the shape is its length and the dtype is `object`."""
 
     shape: tuple[int, ...]
     dtype: Any
+
+
+class _Spec(dict[str, FieldSpec]):
+    def __missing__(self, key: Any) -> FieldSpec:
+        """A position or an integer key names its field too."""
+        if str(key) not in self:
+            raise KeyError(key)
+        return self[str(key)]
 
 
 class Loader:
@@ -56,6 +68,7 @@ class Loader:
         start_method: "fork" inherits what cannot be pickled, with the hazards of forking.
     """
 
+    @explaining_unknown_options
     def __init__(
         self,
         source: Any,
@@ -83,7 +96,7 @@ class Loader:
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "source")}
         self._cursor = Cursor(Recipe(as_source(source), options), self._converter())
-        self._shown = {name: value for name, value in options.items() if value is not _DEFAULTS[name]}
+        self._shown = {name: value for name, value in options.items() if value is not _OPTIONS[name].default}
         self._loop: weakref.ref[Epoch[Any]] | None = None
         self._identity: dict[str, Any] | None = None
         weakref.finalize(self, self._cursor.close)
@@ -120,12 +133,14 @@ class Loader:
 
     def forever(self) -> Generator[Any, None, None]:
         """The batches of epoch after epoch."""
-        shape, empty_epochs = self._cursor.setup()[0].settings.shape, 0
-        while empty_epochs < 8 + shape.rolls * shape.rows:
-            handed = self._cursor.handed
+        cursor, empty_epochs = self._cursor, 0
+        shape = cursor.settings.shape
+        # A tiny source rolls through many epochs before it fills a batch.
+        while empty_epochs < _MOST_EMPTY_EPOCHS + shape.rolls * shape.rows:
+            handed = cursor.handed
             yield from self
-            empty_epochs = (empty_epochs + 1) * (handed == self._cursor.handed)
-        raise no_samples()
+            empty_epochs = empty_epochs + 1 if cursor.handed == handed else 0
+        raise ConfigError(f"forever() finds no batch in any epoch: {NO_BATCHES}")
 
     def __len__(self) -> int:
         """The exact number of batches in the epoch. Raises TypeError where that cannot be known."""
@@ -144,29 +159,21 @@ class Loader:
 
         If it would anyway, nothing changes, so a loaded position stays.
         """
-        epoch, cursor = checks.integer("epoch", epoch, 0), self._cursor
-        if cursor.place.may_be_last and not cursor.has_begun and epoch == cursor.place.epoch:
-            return
-        if epoch != cursor.next_epoch():
+        epoch = checks.integer("epoch", epoch, 0)
+        if epoch != self._cursor.next_epoch():
             self._end_loop("set_epoch has moved the loader to another epoch")
-            cursor.jump(state.Place.at_start(epoch))
+            self._cursor.jump(state.Place.at_start(epoch))
 
     def peek(self) -> Any:
         """The next batch, which is not consumed."""
-        if self._cursor.has_begun and not self._is_in_loop():
+        if not self._is_in_loop():
             self._cursor.begin()
         return self._cursor.peek()
 
     @property
     def spec(self) -> dict[str, FieldSpec]:
         """The shape and dtype of each field of the next batch, by dotted name."""
-        return {
-            names[0]: FieldSpec(tuple(value.shape), value.dtype)
-            if hasattr(value, "dtype")
-            else FieldSpec((len(value),) if isinstance(value, list) else (), object)
-            for names, value, is_leaf in walk(self.peek())
-            if is_leaf
-        }
+        return _Spec((names[0], _spec_of(value)) for names, value, is_leaf in walk(self.peek()) if is_leaf)
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last batch handed out. It is small, and safe for JSON."""
@@ -175,13 +182,16 @@ class Loader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next loop go on from a saved position. A state from other data or options is refused."""
-        place = state.load(state_dict, *self._identify())
-        setup = self._cursor.setup()[0]
-        if place.plan is None and setup.outline.count() is None:
-            raise ConfigError(
-                f"the state is rank {state_dict['rank']}'s, and this is rank {setup.settings.rank}. "
-                "Where the number of samples is unknown, each rank must save and load its own."
-            )
+        rank, identity = self._identify()
+        place = state.load(state_dict, rank, identity)
+        if state_dict["rank"] != rank:
+            setup, epochs = self._cursor.setup()
+            if setup.outline.count() is None:
+                raise ConfigError(
+                    f"the state is rank {state_dict['rank']}'s, and this is rank {rank}. "
+                    "Where the number of samples is unknown, each rank must save and load its own."
+                )
+            place = epochs.of_this_rank(place)
         self._end_loop("load_state_dict has moved the loader to another position")
         self._cursor.jump(place)
 
@@ -192,7 +202,7 @@ class Loader:
         if cursor.recipe.workers is not None:
             return cursor.recipe.workers
         report = cursor.feed.ask() if cursor.feed else None
-        return report.workers if report else cursor.setup()[0].settings.cores
+        return report.workers if report else cursor.settings.cores
 
     @num_workers.setter
     def num_workers(self, count: int | Literal["auto"]) -> None:
@@ -203,14 +213,16 @@ class Loader:
         return collect(self._cursor)
 
     def _identify(self) -> tuple[int, dict[str, Any]]:
-        settings = self._cursor.setup()[0].settings
-        if not settings.shape.ordered:
+        """This rank, and all that a saved position depends on."""
+        setup = self._cursor.setup()[0]
+        if not setup.settings.shape.ordered:
             raise ConfigError(
-                "with ordered=False the order depends on timing, so there is no position to save or load"
+                "with ordered=False the order depends on timing, so there is no position to save or load. "
+                "Use ordered=True, or keep only the epoch and pass it to set_epoch."
             )
-        identity = self._identity or self._cursor.recipe.identity(settings)
-        self._identity = identity if self._cursor.feed else None
-        return settings.rank, identity
+        identity = self._identity or self._cursor.recipe.identity(setup)
+        self._identity = identity if self._cursor.feed else None  # only opening settles it
+        return setup.settings.rank, identity
 
     def _is_in_loop(self) -> bool:
         return self._open_loop() is not None
@@ -224,6 +236,12 @@ class Loader:
             loop.end = LoaderError(
                 f"this iterator was superseded: {reason}. Use one loop over a loader at a time."
             )
+
+
+def _spec_of(value: Any) -> FieldSpec:
+    if hasattr(value, "dtype"):
+        return FieldSpec(tuple(value.shape), value.dtype)
+    return FieldSpec((len(value),) if isinstance(value, list) else (), object)
 
 
 class Epoch(Generic[T]):
@@ -242,7 +260,7 @@ class Epoch(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        if self.end:
+        if self.end is not None:
             raise self.end
         try:
             if not self._has_begun:
@@ -264,4 +282,4 @@ class Epoch(Generic[T]):
         loader._loop, loader._cursor.has_begun, self._has_begun = weakref.ref(self), True, True
 
 
-_DEFAULTS = Loader.__init__.__kwdefaults__ or {}
+_OPTIONS = inspect.signature(Loader).parameters

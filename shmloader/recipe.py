@@ -1,5 +1,6 @@
 """Check a loader's options, and divide them into what the plan needs and what the workers need."""
 
+import math
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from shmloader import checks, ranks
+from shmloader.arrays import round_up
 from shmloader.buckets import Buckets
 from shmloader.columns.padding import Padding, Rule, covers
 from shmloader.errors import ConfigError
 from shmloader.options import Pad, Partition, Ragged, Timeout, WhenStarved
 from shmloader.plan import outline
+from shmloader.plan.pipeline import late_transform
 from shmloader.plan.settings import Settings, Shape
 from shmloader.runtime import limits
 from shmloader.sources import Source
@@ -45,11 +48,11 @@ class Recipe:
         for name in ("collate", "map_batch"):
             if options[name] is not None:
                 checks.function(name, options[name])
-        self._padding: Padding | None = _padding(options["pad"], self._buckets)
-        shape = _shape(options, self._padding)
+        padding = _padding(options["pad"], self._buckets)
+        shape = _shape(options, padding)
         _refuse_meaningless(shape, options)
-        if self._collate or not (shape.batch_size or shape.has_token_budget):
-            self._padding = None
+        stacks = not self._collate and (shape.batch_size or shape.has_token_budget)
+        self._padding = padding if stacks else None
         timeout = options["timeout"]
         self._settings = Settings(
             shape,
@@ -85,18 +88,31 @@ class Recipe:
         job = Job(parts, fields, self._padding, self._collate, self._map_batch, settings.skip_errors > 0)
         return Setup(job, whole, settings)
 
-    def identity(self, settings: Settings) -> dict[str, Any]:
-        """All that a saved position depends on."""
-        options: dict[str, Any] = asdict(settings.shape) | {
-            "pad": repr(self._padding),
+    def identity(self, setup: Setup) -> dict[str, Any]:
+        """All that a saved position depends on. These names are part of the saved format."""
+        settings, shape, padding = setup.settings, setup.settings.shape, self._padding or Padding()
+        # Skipping may be turned on after a crash, unless that changes what the window holds.
+        skipping_matters = late_transform(setup.outline, replace(settings, skip_errors=0)) is not None
+        return {
+            "source": self.source.identity(),
+            "partition": {"world_size": shape.world_size, "even": shape.even},
+            "reuse": asdict(shape.starved) if shape.starved else shape.reuse,
+            "shuffle": shape.window or shape.shuffle,
+            "seed": shape.seed,
+            "buckets": self._buckets and self._buckets.identity(),
+            "batch_size": shape.batch_size,
+            "last_batch": shape.last_batch,
+            "pad": {key: _described(rule) for key, rule in padding.named.items()},
+            "pad for all fields": _described(padding.blanket),
             "collate": self._collate is not None,
+            "batches_per_epoch": shape.batches_per_epoch,
+            "samples_per_epoch": shape.samples_per_epoch,
+            "skip_errors": skipping_matters and settings.skip_errors > 0,
         }
-        options["shuffle"] = options.pop("window") or options["shuffle"]
-        options["reuse"] = options.pop("starved") or options["reuse"]
-        options["partition"] = {name: options.pop(name) for name in ("world_size", "even")}
-        if self._buckets:
-            options["buckets"]["by"] = self._buckets.fields or "a function"
-        return {**options, "source": self.source.identity()}
+
+
+def _described(rule: Rule | None) -> Any:
+    return asdict(rule) | {"value": str(rule.value)} if isinstance(rule, Pad) else rule and "Ragged"
 
 
 def worker_count(option: Any) -> int | None:
@@ -107,7 +123,7 @@ def worker_count(option: Any) -> int | None:
     return int(option)
 
 
-def _shape(options: dict[str, Any], padding: Padding | None) -> Shape:
+def _shape(options: dict[str, Any], padding: Padding) -> Shape:
     shuffle, reuse, buckets = options["shuffle"], options["reuse"], options["buckets"]
     is_flag = isinstance(shuffle, bool | np.bool_)
     if not is_flag and (not checks.is_integer(shuffle) or shuffle < 0):
@@ -148,14 +164,21 @@ def _refuse_meaningless(shape: Shape, options: dict[str, Any]) -> None:
     if not shape.batch_size and not shape.has_token_budget:
         for name in ("buckets", "pad", "collate"):
             if options[name] is not None:
-                raise ConfigError(f"{name} needs batches: pass batch_size, or Buckets with max_tokens")
+                raise ConfigError(
+                    f"{name} needs batches: pass batch_size, or Buckets with max_tokens. Without them each "
+                    "item is handed on as it is, and `map` can change it."
+                )
     if shape.starved and shape.starved.buffer < shape.rows:
         raise ConfigError(
-            f"WhenStarved's buffer of {shape.starved.buffer} cannot fill a batch_size of {shape.rows}"
+            f"WhenStarved's buffer of {shape.starved.buffer} cannot fill a batch_size of {shape.rows}. "
+            f"Pass a larger one, such as WhenStarved(buffer={10 * shape.rows})."
         )
 
 
 def _padding(option: Any, buckets: Buckets | None) -> Padding:
+    if option is True:
+        raise ConfigError("pad takes the value to pad with, such as pad=0. To pad with True, pass Pad(True).")
+
     def rule(value: Any) -> Rule:
         return Ragged() if value is Ragged else value if isinstance(value, Pad | Ragged) else Pad(value)
 
@@ -167,14 +190,16 @@ def _padding(option: Any, buckets: Buckets | None) -> Padding:
     return Padding(blanket or (Pad() if buckets and callable(buckets.by) else None), named)
 
 
-def _length_multiple(buckets: Buckets, padding: Padding | None) -> int:
-    """What padding rounds a length up to a multiple of.
+def _length_multiple(buckets: Buckets, padding: Padding) -> int:
+    """What a token budget must round lengths up to a multiple of, so as to cover every field's padding."""
+    rules = [padding.rule_for((field,)) for field in buckets.fields] or [padding.blanket]
+    pads = [rule for rule in rules if isinstance(rule, Pad)]
+    multiple = math.lcm(*(_along_length(pad.multiple) for pad in pads if not pad.to))
+    return round_up(max((_along_length(pad.to) for pad in pads), default=1), multiple)
 
-    A length that is padded `to` a size is one of those.
-    """
-    rules = [padding.rule_for((field,)) for field in buckets.fields] or [padding.blanket] if padding else []
-    settings = [rule.to or rule.multiple for rule in rules if isinstance(rule, Pad)]
-    return max(((each[0] if isinstance(each, tuple) else each) or 1 for each in settings), default=1)
+
+def _along_length(setting: int | tuple[int | None, ...] | None) -> int:
+    return (next(iter(setting), 1) if isinstance(setting, tuple) else setting) or 1
 
 
 def _leaf_with_lengths(whole: outline.Outline, source: Source, count: int) -> outline.Indexed:
@@ -187,5 +212,7 @@ def _leaf_with_lengths(whole: outline.Outline, source: Source, count: int) -> ou
     stored = source.parent if isinstance(source, Mapped) else source
     data: Sized = stored.data if isinstance(stored, InSequence) else stored
     if len(data) != count:
-        raise ConfigError(f"Buckets has {count} lengths for {len(data)} samples")
+        raise ConfigError(
+            f"Buckets has {count} lengths for {len(data)} samples. Give one for each, in order."
+        )
     return leaf

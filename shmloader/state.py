@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from shmloader.errors import ConfigError
@@ -18,8 +18,7 @@ class Place:
     epoch: int
     origin: int
     """The epoch at which the stream began. Only where epochs are cut from one stream is it an earlier one."""
-    plan: State | None
-    """None in another rank's place, from which this rank's is yet to be worked out."""
+    plan: State
     index: int = 0
     """The batches of this epoch."""
     batches: int = 0
@@ -37,50 +36,66 @@ class Place:
     def at_start(cls, epoch: int) -> "Place":
         return cls(epoch, epoch, {"pass": epoch})
 
-    def plan_state(self) -> State | None:
+    def plan_state(self) -> State:
         return self.bookmark.after(self.offset) if self.bookmark else self.plan
 
 
-_SAVED = [field.name for field in fields(Place) if field.name not in ("bookmark", "offset")]
+_PLACE: dict[str, Any] = {
+    **dict.fromkeys(("epoch", "origin", "index", "batches", "samples"), int),
+    "goal": int | None,
+    "may_be_last": bool,
+    "plan": dict,
+}
+"""The fields of a place that are saved, and their types."""
 
 
 def save(place: Place, rank: int, identity: dict[str, Any]) -> dict[str, Any]:
-    saved = {name: getattr(place, name) for name in _SAVED} | {"plan": place.plan_state()}
+    saved = {name: getattr(place, name) for name in _PLACE} | {"plan": place.plan_state()}
     return _as_json({"version": VERSION, "rank": rank, **saved, "loader": identity})
 
 
 def load(state: Any, rank: int, identity: dict[str, Any]) -> Place:
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise ConfigError(f"load_state_dict takes what a loader's state_dict returned, not {state!r:.80}")
-    if state["version"] != VERSION:
-        raise ConfigError(
-            f"the state has format version {state['version']!r}, and this shmloader "
-            f"reads {VERSION}. Upgrade it."
-        )
-    if missing := [name for name in (*_SAVED, "rank", "loader") if name not in state]:
-        raise ConfigError(f"the state is damaged: it lacks {missing}")
-    state, is_own = _as_json(dict(state)), state["rank"] == rank
-    ours = _as_json(identity) | (
-        {} if is_own else {"seed": state["loader"].get("seed")}
-    )  # ranks' seeds may differ
+    """The saved place, if it is one in the stream of a loader with this identity."""
+    state, ours = _checked(state), _as_json(identity)
+    if state["rank"] != rank:
+        ours["seed"] = state["loader"].get("seed")  # each rank may have its own
     if differences := list(_differences(state["loader"], ours, "")):
         raise ConfigError(
             f"the state was saved from other data or other options: {'; '.join(differences)}. "
             f"Restore them, or start a new epoch with set_epoch({state['epoch']})."
         )
-    place = Place(**{name: state[name] for name in _SAVED})
-    place.plan = place.plan if is_own else None
-    return place
+    return Place(**{name: state[name] for name in _PLACE})
+
+
+def _checked(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ConfigError(f"load_state_dict takes the dict that state_dict returned, not {state!r:.80}")
+    if state["version"] != VERSION:
+        raise ConfigError(
+            f"the state has format version {state['version']!r}, and this shmloader reads {VERSION}. "
+            "Upgrade it."
+        )
+    copy = _as_json(dict(state))
+    kinds = _PLACE | {"rank": int, "loader": dict}
+    if damaged := [name for name, kind in kinds.items() if not isinstance(copy.get(name, ...), kind)]:
+        raise ConfigError(f"the state is damaged: {damaged} are missing or changed. Keep all of it as JSON.")
+    return copy
 
 
 def _differences(saved: Any, ours: Any, name: str) -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(ours, dict):
-        for key in saved | ours:
+        keys = ["kind"] if saved.get("kind") != ours.get("kind") else saved | ours
+        for key in keys:
             yield from _differences(saved.get(key), ours.get(key), f"{name}'s {key}" if name else key)
-    elif saved != ours:
+    elif saved != ours or isinstance(saved, bool) != isinstance(ours, bool):
         yield f"{name} was {saved!r} and is now {ours!r}"
 
 
 def _as_json(value: dict[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = json.loads(json.dumps(value, default=int))
+    result: dict[str, Any] = json.loads(json.dumps(value, default=_plain))
     return result
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers come from the plan, and other mappings from checkpoint libraries."""
+    return dict(value) if isinstance(value, Mapping) else value.tolist()

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmloader.arrays import Ints
 from shmloader.errors import ConfigError
-from shmloader.plan.batcher import Batcher, Batches, Quota, State
+from shmloader.plan.batcher import Batcher, Batches, EpochEnd, Quota, State
 from shmloader.plan.context import Context
 from shmloader.plan.cuts import even_sizes
 from shmloader.plan.outline import Outline, Shards
@@ -20,6 +20,7 @@ class Steps:
     def __init__(self, outline: Outline, settings: Settings) -> None:
         self._outline, self._settings, self._shape = outline, settings, settings.shape
         self.quota = lru_cache(maxsize=4)(self._quota)
+        self.in_epoch = lru_cache(maxsize=4)(self._in_epoch)
 
     def unknown_because(self) -> str | None:
         """Why the number of batches in a pass cannot be known, if it cannot."""
@@ -39,15 +40,18 @@ class Steps:
 
     def check(self, epoch: int) -> None:
         """Refuse a partition that cannot work."""
-        world_size = self._shape.world_size
+        shape = self._shape
         for part in self._outline.parts():
-            if isinstance(part, Shards) and part.shards < world_size > 1:
+            if isinstance(part, Shards) and part.shards < shape.world_size > 1:
                 raise ConfigError(
-                    "partition shares a generator out by its shards, but there are "
-                    f"{part.shards} for {world_size} "
-                    "ranks. Pass more `shards`, or partition=(0, 1) if each rank makes its own data."
+                    f"partition shares a generator out by its shards, but there are {part.shards} for "
+                    f"{shape.world_size} ranks. Pass more `shards`, or partition=(0, 1) if each rank makes "
+                    "its own data."
                 )
-        if self._shape.in_step and (reason := self.unknown_because()):
+        reason = self.unknown_because() if shape.in_step else None
+        if shape.samples_per_epoch and shape.counts_by_length and shape.even and shape.world_size > 1:
+            reason = "with these buckets, the batches in samples_per_epoch depend on the samples' lengths"
+        if reason:
             raise ConfigError(
                 f"the ranks cannot be given equal numbers of steps, since the count is unknown: {reason}. "
                 "Pass batches_per_epoch, or partition=Partition(even=False) if they need not keep in step."
@@ -57,37 +61,45 @@ class Steps:
     def samples(self, rank: int) -> int:
         return (self._outline.count(rank, self._shape.world_size) or 0) * self._shape.reuse
 
-    def in_epoch(self, epoch: int) -> int:
+    def _in_epoch(self, epoch: int) -> int:
         """The batches of an epoch that is one pass."""
         quota = self.quota(epoch)
         return quota.steps if quota else len(self._sizes(self._settings.rank, epoch))
 
-    def rolled(self, passes: int) -> int:
-        """The full batches in the first so many passes of a rolling stream."""
+    def rolled(self, start: int, passes: int) -> int:
+        """The full batches in the first so many passes of a rolling stream from epoch `start`.
+
+        Ranks take turns at the larger shares. Those that keep in step wait for all to have a batch.
+        """
         shape = self._shape
-        ranks = range(shape.world_size) if shape.in_step else [self._settings.rank]
-        if shape.in_step or shape.world_size == 1:
-            return passes * sum(map(self.samples, ranks)) // (len(ranks) * shape.rows)
-        return passes * self.samples(self._settings.rank) // shape.rows
+        if shape.in_step:
+            return passes * self._samples_of_all() // (shape.world_size * shape.rows)
+        rounds, rest = divmod(passes, shape.world_size)
+        turns = range(self._settings.rank + start, self._settings.rank + start + rest)
+        extra = sum(self.samples(turn % shape.world_size) for turn in turns)
+        return (rounds * self._samples_of_all() + extra) // shape.rows
 
     def next_rolled(self, batches: int) -> int:
         """The least of those counts that is more than `batches`, for ranks that roll in step."""
-        shape = self._shape
-        total = sum(map(self.samples, range(shape.world_size)))
-        return (
-            self.rolled(-(-(batches + 1) * shape.world_size * shape.rows // total)) if total else batches + 1
-        )
+        total, needed = self._samples_of_all(), (batches + 1) * self._shape.world_size * self._shape.rows
+        return self.rolled(0, -(-needed // total)) if total else batches + 1
 
     def state_after(self, start: int, batches: int) -> State:
         """This rank's state so many batches after the start of a stream, found from another rank's count."""
-        if not batches or not is_foreseeable(self._outline, self._settings):
+        shape = self._shape
+        if batches and is_foreseeable(self._outline, self._settings):
+            batcher = Batcher(Context(self._settings, dry=True), self._outline, {"pass": start}, self.quota)
+            left = batches
+            for cut in _cuts(batcher, past_ends=shape.rolls):
+                if left <= len(cut):
+                    return cut.bookmark.after(cut.first + left)
+                left -= len(cut)
+        if shape.even or shape.endless or self.unknown_because() or shape.rolls:
             return {"pass": start, "skip": batches}
-        batcher = Batcher(Context(self._settings, dry=True), self._outline, {"pass": start}, self.quota)
-        for cut in _cuts(batcher):
-            if batches <= len(cut):
-                return cut.bookmark.after(cut.first + batches)
-            batches -= len(cut)
-        raise ConfigError("the state lies past the end of this rank's data")
+        return {"pass": start, "skip": min(batches, self.in_epoch(start))}
+
+    def _samples_of_all(self) -> int:
+        return sum(map(self.samples, range(self._shape.world_size)))
 
     def _sizes(self, rank: int, epoch: int) -> Ints:
         """The batches that a rank would cut if left alone."""
@@ -111,33 +123,35 @@ class Steps:
         fills = shape.last_batch == "fill" and not shape.has_token_budget and fewest_rows
         if fewest_rows < steps and not fills:
             raise ConfigError(
-                f"the {shape.world_size} ranks cannot take equal steps without filler: "
-                f"one needs {steps} steps, and "
-                f'another has only {fewest_rows} samples. Choose last_batch="drop" or '
-                '"fill" (which needs a sample '
-                "for each rank), or partition=Partition(even=False)."
+                f"the {shape.world_size} ranks cannot take equal steps without filler: one needs {steps} "
+                f'steps, and another has only {fewest_rows} samples. Choose last_batch="drop" or "fill" '
+                "(which needs a sample for each rank), or partition=Partition(even=False)."
             )
-        own = each[self._settings.rank]
-        splits: dict[int, int] = {}
-        extra = steps - len(own)
-        for most in (2, None):  # halve batches from the end, and cut finer only if that is not enough
-            for index in range(len(own) - 1, -1, -1):
-                if not extra:
-                    break
-                more = min(extra, min(most or own[index], own[index]) - splits.get(index, 1))
-                if more:
-                    splits[index], extra = int(splits.get(index, 1) + more), int(extra - more)
-        if extra:
-            splits[len(own) - 1] = splits.get(len(own) - 1, 1) + extra  # batches of filler alone
-        return Quota(steps, splits)
+        return Quota(steps, _splits(each[self._settings.rank], steps))
 
 
-def _cuts(batcher: Batcher) -> Iterator[Batches]:
-    """The batches of a dry run. In a stream of several passes, they go on past the end of each."""
+def _splits(sizes: Ints, steps: int) -> dict[int, int]:
+    """Into how many to split which batches, so that there are `steps`."""
+    splits: dict[int, int] = {}
+    missing = steps - len(sizes)
+    for most in (2, steps):  # halve batches from the end, and cut finer only if that is not enough
+        for index in reversed(range(len(sizes))):
+            if not missing:
+                return splits
+            parts = splits.get(index, 1)
+            splits[index] = min(parts + missing, most, int(sizes[index]))
+            missing -= splits[index] - parts
+    if missing:
+        splits[len(sizes) - 1] += missing  # batches of filler alone
+    return splits
+
+
+def _cuts(batcher: Batcher, past_ends: bool = False) -> Iterator[Batches]:
+    """The batches of a dry run, up to the end of the first epoch unless `past_ends`."""
     while True:
         batcher.rows.pump(batcher.want() + (1 << 16))
         cut = batcher.take(1 << 16)
         if isinstance(cut, Batches):
             yield cut
-        elif cut is not None:
+        elif cut is not None and not (past_ends and isinstance(cut, EpochEnd)):
             return

@@ -6,10 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from shmloader.columns import tensors
-from shmloader.columns.tree import open_container, walk
 from shmloader.errors import ConfigError
 from shmloader.sources.generators import Generated, Live, from_generator
 from shmloader.sources.indexed import from_arrays, from_chunks, from_sequence
@@ -21,18 +17,15 @@ def as_source(thing: Any) -> Source:
         return thing
     if isinstance(thing, str | os.PathLike):
         return from_chunks(thing)
-    if (
-        isinstance(thing, list | tuple)
-        and thing
-        and all(isinstance(item, str | os.PathLike) for item in thing)
-    ):
+    listed = thing if isinstance(thing, list | tuple) else ()
+    if listed and all(isinstance(item, str | os.PathLike) for item in listed):
         raise ConfigError(
             "a list of strings or paths could be files or samples. "
             "Say which: from_chunks(paths) reads the files, and from_sequence(strings) serves the strings."
         )
-    if isinstance(thing, list | tuple) and thing and isinstance(thing[0], Source):
+    if listed and isinstance(listed[0], Source):
         raise ConfigError("to read several sources, combine them with mix(sources)")
-    if isinstance(thing, Mapping) or _holds_only_arrays(thing):
+    if isinstance(thing, Mapping) or _is_array(thing) or _is_tuple_of_fields(thing):
         return from_arrays(thing)
     if isinstance(thing, Iterator):
         return Generated(Live(thing))
@@ -49,13 +42,14 @@ def as_source(thing: Any) -> Source:
     )
 
 
-def _holds_only_arrays(thing: Any) -> bool:
-    if isinstance(thing, tuple) and not (thing and _holds_only_arrays(thing[0])):
-        return False
-    if open_container(thing) is not None and not isinstance(thing, tuple | Mapping):
-        return False
-    leaves = (value for _, value, is_leaf in walk(thing) if is_leaf)
-    return all(isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf) for leaf in leaves)
+def _is_array(thing: Any) -> bool:
+    """NumPy's, PyTorch's, JAX's or another library's."""
+    return hasattr(thing, "__dlpack__") and not isinstance(thing, type)
+
+
+def _is_tuple_of_fields(thing: Any) -> bool:
+    """`(images, labels)` is one, even if the labels are a list. A tuple of dicts or lists holds samples."""
+    return isinstance(thing, tuple) and any(_is_array(item) and item.shape for item in thing)
 
 
 def _is_iterable_dataset(thing: Any) -> bool:

@@ -49,9 +49,7 @@ class Generated(Source):
         return {
             "kind": "generator",
             "number of shards": None if self.shards is None else len(self.shards),
-            "shards": digest_of(
-                self.shards and [*self.shards[:: max(len(self.shards) >> 12, 1)]], paths=True
-            ),
+            "shards": digest_of(self.shards),
             "batched": self.batched,
             "interleave": self.interleave,
             "max_per_shard": "a function" if callable(self.max_per_shard) else self.max_per_shard,
@@ -103,7 +101,13 @@ def from_generator(
     """
     if isinstance(fn, Iterator):
         raise ConfigError(
-            "from_generator takes the function, not its result: from_generator(read), not read()"
+            "from_generator takes the function, not its result: from_generator(read), not "
+            "from_generator(read()). To give it arguments, use `shards` or a lambda."
+        )
+    if isinstance(fn, Iterable) and not callable(fn):
+        raise ConfigError(
+            f"from_generator takes a function, not a {type(fn).__name__}. Pass that to Loader as it is, "
+            "or use from_generator(lambda: iterable)."
         )
     checks.function("from_generator's fn", fn)
     if inspect.isasyncgenfunction(fn) or inspect.iscoroutinefunction(fn):
@@ -119,9 +123,9 @@ def from_generator(
     listed = shards if isinstance(shards, range | None) else tuple(shards)
     _check_arguments(fn, listed is not None)
     if not callable(max_per_shard):
-        checks.optional_integer("max_per_shard", max_per_shard)
-    options = checks.flag("batched", batched), checks.integer("interleave", interleave)
-    return Generated(fn, listed, *options, max_per_shard, checks.flag("replay", replay))
+        max_per_shard = checks.optional_integer("max_per_shard", max_per_shard)
+    batched, replay = checks.flag("batched", batched), checks.flag("replay", replay)
+    return Generated(fn, listed, batched, checks.integer("interleave", interleave), max_per_shard, replay)
 
 
 def _check_arguments(fn: Callable[..., Any], has_shards: bool) -> None:

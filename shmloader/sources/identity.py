@@ -1,7 +1,7 @@
-"""Digests of users' values that are the same in every process and on every day."""
+"""Digests of users' data that are the same in every process, on every day and in every folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,43 +11,48 @@ from shmloader.columns import tensors
 from shmloader.columns.tree import open_container
 
 _MOST_ITEMS = 1024
-_MOST_BYTES = 16 << 20
+_BYTES_PER_ITEM = 16 << 10
+_PAGE = 4096
 
 
-def digest_of(value: Any, *, paths: bool = False) -> str:
-    """Of a large value, only evenly spaced parts count. With `paths`, a file's folder does not."""
+def digest_of(value: Any) -> str:
+    """Of a large value only evenly spaced parts count, and of a path only the file's name."""
     digest = xxhash.xxh3_64()
-
-    def add(value: Any, most: int) -> None:
-        if paths and isinstance(value, str | os.PathLike) and ("://" in str(value) or os.path.exists(value)):
-            value = os.path.basename(value)
-        if isinstance(value, str | bytes | int | float | complex | range | None):
-            digest.update(repr(value).encode())
-        elif isinstance(value, np.ndarray | np.generic) or tensors.is_dense_tensor(value):
-            shape = tuple(value.shape)
-            if shape:
-                row_bytes = max(value[:1].nbytes, 4096)
-                value = value[
-                    :: max(len(value) * row_bytes * _MOST_ITEMS // (_MOST_BYTES * most), 1)
-                    if value.nbytes * _MOST_ITEMS > _MOST_BYTES * most
-                    else 1
-                ]
-            array = tensors.to_array(value) if tensors.is_tensor(value) else np.asarray(value)
-            digest.update(f"{array.dtype}{shape}".encode())
-            digest.update(b"" if array.dtype.hasobject else array.tobytes())
-        elif isinstance(value, list | tuple):
-            digest.update(b"[%d" % len(value))
-            for item in _spaced(value, most):
-                add(item, most if isinstance(value, tuple) and len(value) < 16 else 8)
-        elif (opened := open_container(value)) is not None:
-            for key, item in _spaced(sorted(opened[1].items(), key=lambda pair: str(pair[0])), most):
-                add(key, 1)
-                add(item, most)
-        else:
-            digest.update(type(value).__name__.encode())
-
-    add(value, _MOST_ITEMS)
+    for part in _parts(value, _MOST_ITEMS):
+        digest.update(part)
     return digest.hexdigest()
+
+
+def _parts(value: Any, most: int) -> Iterator[bytes]:
+    if isinstance(value, str | os.PathLike):
+        yield repr(os.path.basename(os.fsdecode(value).rstrip("/"))).encode()
+    elif isinstance(value, np.ndarray | np.generic) or tensors.is_dense_tensor(value):
+        yield from _array_parts(value, most)
+    elif isinstance(value, bytes | int | float | complex | None):
+        yield repr(value).encode()
+    elif isinstance(value, list | tuple | range):
+        is_record = isinstance(value, tuple) and len(value) < 16
+        yield b"[%d" % len(value)
+        for item in _spaced(value, most):
+            yield from _parts(item, most if is_record else 8)
+    elif (opened := open_container(value)) is not None:
+        for key in _spaced(sorted(opened[1], key=str), most):
+            yield from _parts(key, 1)
+            yield from _parts(opened[1][key], most)
+    else:
+        yield type(value).__name__.encode()
+
+
+def _array_parts(value: Any, most: int) -> Iterator[bytes]:
+    shape, budget = tuple(value.shape), most * _BYTES_PER_ITEM
+    if shape and value.nbytes > budget:
+        value = _spaced(value, max(budget // max(value[:1].nbytes, _PAGE), 1))  # a row costs a page to read
+    array = tensors.to_array(value) if tensors.is_tensor(value) else np.asarray(value)
+    if array.dtype.kind in "OUT":
+        yield from _parts(array.tolist(), most)
+    else:
+        yield f"{array.dtype}{shape}".encode()
+        yield array.tobytes()
 
 
 def _spaced(items: Sequence[Any], most: int) -> Sequence[Any]:

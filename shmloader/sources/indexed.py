@@ -1,7 +1,7 @@
 """Sources whose samples can be had by index."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -69,11 +69,24 @@ class InArrays(Source):
 
 
 def _rows(value: Any, indices: Ints) -> Any:
-    if (opened := open_container(value)) is not None:
-        return Node(opened[0], tuple(opened[1]), ()).build(
-            [_rows(child, indices) for child in opened[1].values()]
-        )
-    return value[indices] if hasattr(value, "ndim") else [value[i] for i in indices.tolist()]
+    return _map_fields(
+        lambda field: field[indices] if hasattr(field, "ndim") else [field[i] for i in indices.tolist()],
+        value,
+    )
+
+
+def _map_fields(convert: Callable[[Any], Any], value: Any) -> Any:
+    if (opened := open_container(value)) is None:
+        return convert(value)
+    container, fields = opened
+    return Node(container, tuple(fields), ()).build([_map_fields(convert, each) for each in fields.values()])
+
+
+def _by_position(field: Any) -> Any:
+    """pandas would look rows up by label, and JAX would have to start in every worker."""
+    if isinstance(field, np.ndarray) or tensors.is_tensor(field):
+        return field
+    return np.asarray(field) if hasattr(field, "to_numpy") or hasattr(field, "__dlpack__") else field
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,10 +157,13 @@ def from_arrays(arrays: Any) -> Source:
 
     The arrays are shared with the workers once. A `np.memmap` travels as its path.
     """
+    arrays = _map_fields(_by_position, arrays)
     try:
         return InArrays(arrays, batch_length(arrays))
     except SampleError as error:
-        raise ConfigError(f"from_arrays: {error}") from None
+        raise ConfigError(
+            f"from_arrays: {str(error).rstrip('.')}. If each item is one sample, use from_sequence."
+        ) from None
 
 
 def from_sequence(data: Any, *, sampler: Iterable[int] | None = None) -> Source:
@@ -166,6 +182,8 @@ def from_sequence(data: Any, *, sampler: Iterable[int] | None = None) -> Source:
         raise ConfigError(
             "from_sequence needs indices, and a mapping has keys. For a dict of arrays use from_arrays."
         )
+    if hasattr(data, "iloc"):
+        raise ConfigError("pandas indexes by label. For its columns use from_arrays(dict(frame)).")
     if not isinstance(sampler, Iterable | None):
         raise ConfigError(f"sampler must be an iterable of indices, not {sampler!r:.80}")
     return InSequence(data, sampler)
