@@ -9,6 +9,7 @@ from shmloader.options import Pad, Partition, Ragged, Timeout, WhenStarved
 from shmloader.randomness import rng
 from shmloader.sources import Source, from_arrays, from_chunks, from_generator, from_sequence, mix
 from shmloader.stats import Stats
+from shmloader.tuning import Tuning, tune
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "Source",
     "Stats",
     "Timeout",
+    "Tuning",
     "WhenStarved",
     "WorkerError",
     "from_arrays",
@@ -38,5 +40,6 @@ __all__ = [
     "from_sequence",
     "mix",
     "rng",
+    "tune",
     "write_chunks",
 ]

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from shmloader.errors import LoaderError
 
-COMMANDS = ("demo", "info", "verify", "convert", "split")
+COMMANDS = ("demo", "info", "verify", "convert", "split", "tune")
 
 
 class _Parser(argparse.ArgumentParser):

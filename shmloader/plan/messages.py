@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from shmloader.plan.batcher import Bookmark, State
 from shmloader.plan.failure import Failure
+from shmloader.plan.gauge import Period
 from shmloader.plan.orders import Result, Work
-from shmloader.plan.pace import Tally
+from shmloader.plan.pace import Stage, Tally
 
 
 class Seek(NamedTuple):
@@ -26,6 +27,8 @@ class Taken(NamedTuple):
     serial: int
     batches: int
     released: list[int]
+    waited: float = 0.0
+    """All the seconds that the caller has waited so far, those for these batches included."""
 
 
 class Starving(NamedTuple):
@@ -82,9 +85,17 @@ class Fatal(NamedTuple):
 
 @dataclass
 class Report:
-    stages: dict[tuple[str, int], Tally]
+    stages: dict[Stage, Tally]
+    recent: Period
+    batch_rows: float
     mixed: dict[int, int]
     workers: int
+    hosts: int
+    """How many of the workers have open generators."""
+    is_starting: bool
+    held_back_by: str
+    """Why "auto" starts no more workers."""
+    warnings: list[str]
     restarts: int
     window: int
     memory: int

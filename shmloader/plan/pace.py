@@ -1,20 +1,54 @@
 """What a kind of task has cost so far, from which the next ones are sized."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
 
 from shmloader.plan.orders import TASK_SECONDS, Packed, Parcel, Result, Span
 
+Stage = tuple[str, int]
+"""A kind of work, and the source that it is done for."""
+ASSEMBLY: Stage = ("assemble", -1)
 
-@dataclass
+
+@dataclass(slots=True)
 class Tally:
-    """The totals of one stage."""
+    """Totals of one stage's work. A tally is never changed, so keeping one keeps a moment."""
 
-    inputs: int = 0
-    outputs: int = 0
-    tasks: int = 0
+    inputs: float = 0
+    outputs: float = 0
+    tasks: float = 0
+    ended: float = 0
+    """Shards."""
     seconds: float = 0.0
     cpu_seconds: float = 0.0
-    step_seconds: list[float] = field(default_factory=list)
+    asleep_seconds: float = 0.0
+    """Spent waiting for anything but a core."""
+    step_seconds: tuple[float, ...] = ()
+
+    @property
+    def own_seconds(self) -> float:
+        """What the work takes when a core is free for it."""
+        return self.cpu_seconds + self.asleep_seconds
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.inputs + other.inputs,
+            self.outputs + other.outputs,
+            self.tasks + other.tasks,
+            self.ended + other.ended,
+            self.seconds + other.seconds,
+            self.cpu_seconds + other.cpu_seconds,
+            self.asleep_seconds + other.asleep_seconds,
+            tuple(map(sum, zip_longest(self.step_seconds, other.step_seconds, fillvalue=0.0))),
+        )
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        return self + other.scaled(-1)
+
+    def scaled(self, factor: float) -> "Tally":
+        totals: dict[str, Any] = {name: factor * getattr(self, name) for name in self.__slots__[:-1]}
+        return Tally(**totals, step_seconds=tuple(factor * step for step in self.step_seconds))
 
 
 @dataclass
@@ -30,7 +64,11 @@ class Pace:
     outputs: float = 1.0
     sample_bytes: int = 0
     large: tuple[int, ...] = ()
+    resident: int = 0
+    """The size of a worker that does this work."""
     tally: Tally = field(default_factory=Tally)
+    opening: Tally = field(default_factory=Tally)
+    """The part of the tally that opened generators."""
 
     def count(self, most_bytes: int) -> int:
         """How many inputs make a good task."""
@@ -42,22 +80,14 @@ class Pace:
         each = self.nbytes - placed * sum(self.large)
         return int(max(each, 64) * (count + 1) * 1.25) + 4096
 
-    def note(self, result: Result, placed: bool) -> None:
+    def note(self, result: Result, placed: bool, opens: bool) -> None:
         blocks = [output for output in result.outputs if isinstance(output, Packed)]
-        made, tally = sum(block.count for block in blocks), self.tally
-        tally.outputs += made
-        if not result.final:
-            return
-        tally.inputs += result.consumed
-        tally.tasks += 1
-        tally.seconds += result.seconds
-        tally.cpu_seconds += result.cpu_seconds
-        if timed := sum(result.step_seconds):
-            before = tally.step_seconds or [0.0] * len(result.step_seconds)
-            tally.step_seconds = [
-                a + result.seconds * b / timed for a, b in zip(before, result.step_seconds, strict=True)
-            ]
-        if not result.consumed:
+        done = _tally_of(result, sum(block.count for block in blocks))
+        self.tally = tally = self.tally + done
+        if opens:
+            self.opening += done
+        self.resident = result.resident or self.resident
+        if not result.final or not result.consumed:
             return
         places = [block.place for block in blocks]
         places += [part for output in result.outputs if isinstance(output, Parcel) for part in output.parts]
@@ -69,3 +99,13 @@ class Pace:
             sizes = blocks[-1].sizes
             self.sample_bytes = sizes if isinstance(sizes, int) else int(sizes.mean())
             self.large = blocks[-1].large
+
+
+def _tally_of(result: Result, outputs: int) -> Tally:
+    if not result.final:
+        return Tally(outputs=outputs)
+    seconds, timed = result.seconds, sum(result.step_seconds)
+    cpu = min(result.cpu_seconds, seconds)
+    steps = tuple(seconds * step / timed for step in result.step_seconds) if timed else ()
+    asleep = max(seconds - cpu - result.queued_seconds, 0.0)
+    return Tally(result.consumed, outputs, 1, result.ended, seconds, cpu, asleep, steps)

@@ -8,6 +8,8 @@ from shmloader.errors import ConfigError, LoaderTimeout
 from shmloader.plan.batcher import Batcher, Batches, Bookmark, EpochEnd
 from shmloader.plan.context import Context
 from shmloader.plan.failure import Failure
+from shmloader.plan.gauge import Gauge
+from shmloader.plan.governor import Governor
 from shmloader.plan.messages import (
     Ask,
     Fatal,
@@ -43,6 +45,9 @@ class Plan:
         self._steps = Steps(outline, settings)
         self._outbox = Outbox(self.context, late_transform(outline, settings))
         self.queues = Queues(self.context, outline)
+        self._gauge = Gauge(self.context, outline)
+        self._governor = Governor(self.context, outline, self._gauge) if settings.workers is None else None
+        self._warnings: list[str] = []
         self._reads_ahead = settings.workers != 0 and not reads_once(outline)
         self._batcher: Batcher | None = None
         self._reserve: Reserve | None = None
@@ -53,10 +58,12 @@ class Plan:
         self._last_event = 0.0
 
     def receive(self, message: ToPlan, now: float) -> None:
+        self._gauge.advance(now)
         match message:
-            case Taken(serial, batches, released):
+            case Taken(serial, batches, released, waited):
                 self._outbox.release(released)
                 if serial == self._serial and batches:
+                    self._gauge.taken(batches, waited)
                     self._queued -= batches
                     self._starving = False
                     if self._reserve:
@@ -64,17 +71,21 @@ class Plan:
             case Seek(serial, state):
                 self.scheduler.abandon_all()
                 self._outbox.clear()
+                self._gauge.dropped_all()
                 self.context.notices.clear()
                 self._serial, self._queued, self._starving = serial, 0, False
                 self._batcher = Batcher(self.context, self._outline, state, self._steps.quota)
                 self._reserve = Reserve(self._shape.starved, self._shape) if self._shape.starved else None
                 self.receive(Proceed(state["pass"]), now)
             case Proceed(number) if self._batcher:
+                self._gauge.began_loop()
                 self._batcher.rows.may_begin = math.inf if self._shape.endless else number + self._reads_ahead
             case Starving(serial):
                 self._starving = serial == self._serial
-            case Resize(workers):
-                self.scheduler.target = workers or self._settings.cores
+            case Resize(None):
+                self._governor = self._governor or Governor(self.context, self._outline, self._gauge)
+            case Resize(int(workers)):
+                self._governor, self.scheduler.target, self.scheduler.is_sampling = None, workers, False
             case Result():
                 self.scheduler.reported(CALLER, message, now)
         if not isinstance(message, Ask):
@@ -82,6 +93,7 @@ class Plan:
 
     def step(self, now: float) -> list[Command]:
         """Act on all that has happened. Messages for the caller gather in `to_caller`."""
+        self._gauge.advance(now)
         self._deliver()
         try:
             self._cut()
@@ -89,6 +101,8 @@ class Plan:
             self._stop(Failure.of(error))
         self._deliver()
         self._feed_the_starved()
+        if self._governor:
+            self._governor.step()
         self.scheduler.caller_goes_last = self.queues.is_cautious()
         if (
             self._settings.workers != 0 or not self.to_caller
@@ -124,8 +138,14 @@ class Plan:
         ready = self._batcher.rows.ready + self._batcher.in_hand() if self._batcher else 0
         return Report(
             stages={stage: pace.tally for stage, pace in context.paces.items()},
+            recent=self._gauge.recent(),
+            batch_rows=self._gauge.batch_rows,
             mixed=dict(context.mixed),
-            workers=scheduler.target,
+            workers=max(scheduler.target, scheduler.hosts()),
+            hosts=scheduler.hosts(),
+            is_starting=scheduler.is_starting(),
+            held_back_by=self._governor.held_back_by() if self._governor else "",
+            warnings=self._warnings,
             restarts=scheduler.restarts,
             window=context.window_samples,
             memory=context.slots.peak,
@@ -144,8 +164,10 @@ class Plan:
         while batcher and batcher is self._batcher:
             room = most_queued - self._queued
             may_cut = batcher.epoch <= batcher.rows.may_begin and room >= group
+            taken = batcher.rows.taken
             cut = batcher.take(group) if may_cut else None
-            if cut is None and pumped:
+            # A whole window can go into buckets that are not yet full, and then the next must be asked for.
+            if cut is None and pumped and batcher.rows.taken == taken:
                 break
             pumped = cut is None
             if cut is None:
@@ -182,13 +204,17 @@ class Plan:
             delivery, batches = entry
             self._send_notices(math.inf if self._shape.endless else batches.bookmark.start["pass"])
             self.to_caller.append(Item(self._serial, delivery))
+            if delivery.bookmark:
+                self._gauge.delivered(delivery.real)
             if self._reserve and delivery.bookmark:
                 self._reserve.sent(batches.rows[: int(batches.real[0])])
 
     def _send_notices(self, epoch: float) -> None:
         notices = self.context.notices
         while notices and notices[0][0] <= epoch:
-            self.to_caller.append(Item(self._serial, Notice(notices.popleft()[1])))
+            self.to_caller.append(Item(self._serial, Notice(content := notices.popleft()[1])))
+            if isinstance(content, str):
+                self._warnings.append(content)
 
     def _feed_the_starved(self) -> None:
         if not (self._starving and self._reserve and self._batcher) or self._queued or self._outbox:

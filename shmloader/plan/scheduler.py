@@ -62,6 +62,8 @@ class Task:
     crash: str | None = None
     """How its worker died. Empty if the task had not begun."""
     abandoned: bool = False
+    opens: bool = False
+    """Whether its generator was not yet open in its worker."""
 
     @property
     def handle(self) -> int | None:
@@ -100,6 +102,10 @@ class Scheduler:
         self.caller = Worker(CALLER, ready=True)
         self.caller_goes_last = False
         """Whether the caller gets work only when nothing else is going on, since that work may block it."""
+        self.is_sampling = False
+        """Whether open generators go before new ones, to show how many workers those will need."""
+        self.idle = 0
+        """How many workers the last `dispatch` had no task for."""
         self.restarts = 0
         self.commands: list[Command] = []
         self._slots, self._task_timeout, self._keep_stand_in = slots, task_timeout, keep_stand_in
@@ -136,6 +142,16 @@ class Scheduler:
     def busy(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.task]
 
+    def has_unopened(self) -> bool:
+        return bool(self._opening)
+
+    def is_starting(self) -> bool:
+        return sum(worker.ready for worker in self._regulars()) < self.target
+
+    def hosts(self) -> int:
+        """How many workers have open generators, and so must stay."""
+        return sum(bool(worker.handles) for worker in self.workers.values())
+
     def joined(self, number: int) -> None:
         self.workers[number].ready = True
 
@@ -143,7 +159,7 @@ class Scheduler:
         worker = self.caller if number == CALLER else self.workers[number]
         task, worker.since = worker.task, now
         assert task is not None
-        task.pace.note(result, bool(task.homes))
+        task.pace.note(result, bool(task.homes), task.opens)
         task.results.append(result)
         if result.final:
             worker.task = None
@@ -173,7 +189,9 @@ class Scheduler:
         self._resize(now)
         idle = [w for w in self.workers.values() if w.ready and not w.task and not w.leaving]
         for worker in sorted(idle, key=lambda worker: len(worker.handles)):
-            self._occupy(worker, self._queues_for(worker, now), now)
+            if worker.queue or worker.closed or self._assembling or self._floating or self._opening:
+                self._occupy(worker, self._queues_for(worker, now), now)
+        self.idle = sum(not worker.task and not worker.stand_in for worker in idle)
         others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
         if not self.caller.task and not others_first:
             self._occupy(self.caller, [self.caller.queue], now)
@@ -202,7 +220,7 @@ class Scheduler:
         if self._opening and not surplus:
             loads = [len(other.handles) for other in regulars[: self.target] if not _is_stalled(other, now)]
             if len(worker.handles) <= min(loads):
-                own.insert(0, self._opening)
+                own.insert(self.is_sampling, self._opening)
         shared = [self._assembling, self._floating]
         # Only this worker can go on with its generators, so it leaves the rest to any that have none.
         has_help = any(other.ready and not other.handles and other is not worker for other in regulars)
@@ -224,7 +242,7 @@ class Scheduler:
                 return
         queue.popleft()
         if task.handle is not None:
-            self._owners[task.handle] = worker
+            task.opens, self._owners[task.handle] = task.handle not in worker.handles, worker
             worker.handles.add(task.handle)
         slot = Span(task.slot.address, task.slot.size) if task.slot else Span(0, 0)
         self.commands.append(Run(worker.number, Work(task.order, slot, worker.closed)))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from shmloader.plan.orders import (
     Transform,
     Work,
 )
+from shmloader.plan.pace import Tally
 from shmloader.randomness import Dice
 from shmloader.sources.indexed import InArrays, InSequence
 from shmloader.sources.source import Mapped
@@ -32,13 +34,18 @@ from shmloader.work.arena import Arena
 from shmloader.work.assembling import Assembler, Failed
 from shmloader.work.job import Job
 from shmloader.work.reading import Reader
+from shmloader.work.stopwatch import Stopwatch, Timed
 from shmloader.work.transforming import Outcome, Transformer
 
 
 class Executor:
     def __init__(self, job: Job, dice: Dice, memory: Bytes) -> None:
         self._job, self._memory = job, memory
-        self._reader, self._assembler = Reader(job, dice), Assembler(job, dice)
+        self._stopwatch, self._reader = Stopwatch(), Reader(job, dice)
+        collate, map_batch = self._timed = [Timed(fn) if fn else None for fn in (job.collate, job.map_batch)]
+        self._assembler = Assembler(replace(job, collate=collate, map_batch=map_batch), dice)
+        self._late_seconds = Tally()
+        """What the assembly in hand has spent in the source's functions."""
         self._transformers = [
             Transformer(source.steps if isinstance(source, Mapped) else (), dice) for source in job.sources
         ]
@@ -48,7 +55,7 @@ class Executor:
         order = work.order
         if order is None:
             return None
-        started, cpu = time.perf_counter(), time.thread_time()
+        self._stopwatch.start()
         arena = Arena(self._memory, work.slot, order.homes if isinstance(order, Read | Transform) else None)
         match order:
             case Read():
@@ -60,14 +67,9 @@ class Executor:
             case Transform():
                 result = self._transform(order, arena)
             case Assemble():
-                result = self._assembler.assemble(
-                    order, lambda start, end: self._batch_rows(order, start, end), arena
-                )
-        result.used, result.seconds, result.cpu_seconds = (
-            arena.used,
-            time.perf_counter() - started,
-            time.thread_time() - cpu,
-        )
+                result = self._assemble(order, arena)
+        result.used = arena.used
+        self._stopwatch.stop(result)
         return result
 
     def news(self) -> tuple[int, list[Output]]:
@@ -137,14 +139,26 @@ class Executor:
             )
         return self._transformers[source].run(None, samples, seed, deadline, store)
 
+    def _assemble(self, order: Assemble, arena: Arena) -> Result:
+        started, self._late_seconds = time.perf_counter(), Tally()
+        result = self._assembler.assemble(
+            order, lambda start, end: self._batch_rows(order, start, end), arena
+        )
+        parts = [fn.lap() if fn else 0.0 for fn in self._timed] + [*self._late_seconds.step_seconds]
+        result.step_seconds = (max(time.perf_counter() - started - sum(parts), 0.0), *parts)
+        return result
+
     def _batch_rows(self, order: Assemble, start: int, end: int) -> Table:
         rows = order.rows._replace(refs=order.rows.refs[start:end])
         if order.transform is None:
             return self._table(rows)
-        source, position = order.transform
+        (source, position), started = order.transform, time.perf_counter()
         outcome = self._outcome(
             source, rows, order.key + (1 << 62) + position + start, math.inf, lambda: None
         )
+        if timed := sum(outcome.step_seconds):
+            spent = time.perf_counter() - started
+            self._late_seconds += Tally(step_seconds=outcome.step_seconds).scaled(spent / timed)
         if outcome.error is None and outcome.consumed < end - start:
             self._table(rows).samples()  # raises what cut the rows short
         if outcome.error:

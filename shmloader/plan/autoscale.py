@@ -1,0 +1,165 @@
+"""The worker count for `num_workers="auto"`, from measurements alone.
+
+While the caller lacks batches and all workers are busy, the count doubles, up to what would keep the
+cores busy. While batches wait for the caller, it falls to what the caller's pace needs. Two memories
+keep it from going to and fro: a ceiling where growing did not help, and a reserve where shrinking hurt.
+"""
+
+import math
+from typing import NamedTuple
+
+from shmloader.plan.pace import Tally
+
+DRY = 0.1
+"""The caller lacks batches if none was ready for this share of the time."""
+_CALM_SECONDS = 1.0
+"""A reason to shrink must hold for this long, and for two readings."""
+_FIRST_RETRY_SECONDS = 30.0
+
+
+class Reading(NamedTuple):
+    """A stretch of time with one worker count."""
+
+    seconds: float
+    dry: float
+    """The share of it in which no batch was ready."""
+    idle: float
+    """The share of the workers that had no task then."""
+    movable: float
+    """The share of the work that any worker could have done, which open generators' is not."""
+    rate: float
+    """The work done, in batches a second."""
+    cost: Tally
+    """The workers' time for one batch."""
+    step: float | None
+    """The caller's time for one batch, if it used any."""
+
+
+class _Level(NamedTuple):
+    workers: int
+    rate: float
+    cost: float
+
+
+def most_workers(cores: int) -> int:
+    """Even for work that only waits. Each takes a process, and one of the coordinator's descriptors."""
+    return max(64, 4 * cores)
+
+
+def useful_workers(work: Tally, cores: int, leniency: float = 1.0) -> int:
+    """How many workers keep the cores busy with such work. Half as many again make up for bad timing."""
+    waits = work.asleep_seconds / max(work.cpu_seconds, 1e-9)
+    more = max(round(1.5 * cores * waits * leniency), 1) if waits * leniency > 0.25 else 0
+    return min(cores + more, most_workers(cores))
+
+
+class Autoscaler:
+    def __init__(self, cores: int) -> None:
+        self.workers = cores
+        self.fitting = most_workers(cores)
+        """How many the memory has room for."""
+        self.ceiling: _Level | None = None
+        """The count past which more workers were seen not to help."""
+        self._cores = cores
+        self._hosts = 0
+        """How many workers generators should be spread over as they open."""
+        self._is_fed = False
+        self._step: float | None = None
+        self._trial: _Level | None = None
+        """Where the last growth began, until it has proved itself."""
+        self._doubted = False
+        self._retry_in, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        self._lower: list[tuple[float, int]] = []
+        """The latest readings that asked for fewer workers: their seconds, and how many."""
+        self._shrunk_for: float | None = None
+        self._has_regrown = False
+        self._reserve = 0
+
+    def expect(self, lanes: int, work: Tally) -> None:
+        """So many generators can be open at once, and this is what the work looks like."""
+        self._hosts = min(lanes, useful_workers(work, self._cores))
+
+    def place(self) -> int:
+        """The count when generators are about to open. They cannot move, so it must be right at once."""
+        if not self._is_fed:
+            self.workers = max(self.workers, min(self._hosts, self._most()))
+        return self.workers
+
+    def review(self, reading: Reading) -> int:
+        self._step = reading.step or self._step
+        self._is_fed = reading.dry < DRY
+        self._age_ceiling(reading)
+        need = reading.cost.own_seconds / self._step if self._step else None
+        useful = useful_workers(reading.cost, self._cores)
+        is_excessive = self.workers > useful_workers(reading.cost, self._cores, leniency=3)
+        wanted = useful if is_excessive else self.workers
+        if self._is_fed:
+            self._trial = None
+            wanted = wanted if need is None else min(wanted, self._enough(need))
+        elif self._trial and not self._has_helped(self._trial, reading):
+            return self.workers
+        elif reading.idle > 0.6:
+            busy = self.workers * (1 - reading.idle)
+            wanted = min(wanted, max(math.ceil(2 * busy), self._cores, self._hosts))
+        elif reading.idle < 0.25 and self.workers < useful:
+            wanted = self._grown(reading, need, useful)
+        self._move(min(wanted, self.fitting), reading, need)
+        return self.workers
+
+    def _most(self) -> int:
+        return min(self.fitting, self.ceiling.workers) if self.ceiling else self.fitting
+
+    def _enough(self, need: float) -> int:
+        """For a caller that keeps so many workers busy."""
+        if self._shrunk_for is None or not _is_near(need, self._shrunk_for):
+            return math.ceil(need + 0.25)
+        more = math.ceil(need / 8) if self._has_regrown else 0
+        return math.ceil(need + 0.25) + self._reserve + more
+
+    def _grown(self, reading: Reading, need: float | None, useful: int) -> int:
+        doubled = self.workers + round(self.workers * reading.movable + 0.25)
+        asked = doubled if need is None else max(math.ceil(need + 0.25), self.workers + 1)
+        return max(min(doubled, asked, useful, self._most()), self.workers)
+
+    def _move(self, wanted: int, reading: Reading, need: float | None) -> None:
+        if wanted >= self.workers:
+            self._lower.clear()
+            self._has_regrown |= wanted > self.workers
+            if wanted > max(self.workers, self._cores):
+                self._trial = _Level(self.workers, reading.rate, reading.cost.own_seconds)
+            self.workers = wanted
+            return
+        self._lower.append((reading.seconds, wanted))
+        if len(self._lower) < 2 or sum(seconds for seconds, _ in self._lower) < _CALM_SECONDS:
+            return
+        self.workers = max(workers for _, workers in self._lower)
+        self._lower.clear()
+        if self._is_fed and need is not None:
+            self._reserve = max(self._enough(need) - math.ceil(need + 0.25), 0)
+            self._shrunk_for, self._has_regrown = need, False
+
+    def _has_helped(self, before: _Level, reading: Reading) -> bool:
+        """Judge the last growth, and take it back if two readings speak against it."""
+        gain = 0.1 * (self.workers / before.workers - 1)
+        has_helped = reading.rate >= before.rate * (1 + gain)
+        if has_helped or self._doubted:
+            self._trial = None
+        if self._doubted and not has_helped:
+            self.ceiling = before._replace(workers=max(before.workers, self._cores))
+            self.workers = self.ceiling.workers
+            self._retry_in, self._retry_seconds = self._retry_seconds, 4 * self._retry_seconds
+        self._doubted = self._trial is not None
+        return has_helped
+
+    def _age_ceiling(self, reading: Reading) -> None:
+        """A ceiling holds for the work that it was found on, and is tried again ever more rarely."""
+        self._retry_in -= reading.seconds
+        self._doubted &= self._trial is not None
+        if self.ceiling and not 0.5 < reading.cost.own_seconds / self.ceiling.cost < 2.5:
+            self.ceiling, self._retry_seconds = None, _FIRST_RETRY_SECONDS
+        elif self._retry_in <= 0:
+            self.ceiling = None
+
+
+def _is_near(one: float, other: float) -> bool:
+    return abs(one - other) <= 0.25 * max(one, other, 1)

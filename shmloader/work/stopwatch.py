@@ -1,0 +1,71 @@
+"""Time a task, and tell computing from waiting for a core and from waiting for anything else."""
+
+import mmap
+import os
+import resource
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shmloader.plan.orders import Result
+from shmloader.sources.source import name_of
+
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._weigh_at = 0.0
+
+    def start(self) -> None:
+        self._sleeps, self._queued = _sleeps(), _queued_seconds()
+        self._started, self._cpu = time.perf_counter(), time.process_time()
+
+    def stop(self, result: Result) -> None:
+        result.cpu_seconds = time.process_time() - self._cpu  # with the threads of the user's libraries
+        result.seconds = (now := time.perf_counter()) - self._started
+        if _sleeps() == self._sleeps:  # this also covers what a hypervisor took
+            result.queued_seconds = max(result.seconds - result.cpu_seconds, 0.0)
+        else:
+            result.queued_seconds = _queued_seconds() - self._queued
+        if now >= self._weigh_at:
+            pages = _numbers("/proc/self/statm")
+            result.resident, self._weigh_at = (pages[1] - pages[2]) * mmap.PAGESIZE, now + 1
+
+
+class Timed:
+    """A function that adds up the time of its calls."""
+
+    def __init__(self, fn: Callable[[Any], Any]) -> None:
+        self.__name__, self._fn, self._seconds = name_of(fn), fn, 0.0
+
+    def __call__(self, argument: Any) -> Any:
+        started = time.perf_counter()
+        try:
+            return self._fn(argument)
+        finally:
+            self._seconds += time.perf_counter() - started
+
+    def lap(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+
+def _sleeps() -> int:
+    return resource.getrusage(_THIS_THREAD).ru_nvcsw
+
+
+def _queued_seconds() -> float:
+    return _numbers("/proc/thread-self/schedstat")[1] / 1e9
+
+
+def _numbers(path: str) -> list[int]:
+    """Zeros where the system has no such file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return [0, 0, 0]
+    try:
+        return list(map(int, os.read(descriptor, 256).split()))
+    finally:
+        os.close(descriptor)
