@@ -25,16 +25,16 @@ def resolve(partition: Partition | None) -> tuple[int, int, bool]:
     if partition is None:
         if world_size > 1:
             raise ConfigError(
-                f"this process is one of {world_size} (WORLD_SIZE), and without "
-                "`partition` each would read all the "
-                'data. Pass partition="auto" to share it out, or partition=(0, 1) if '
-                "each is meant to read it all."
+                f"this process is one of {world_size} (WORLD_SIZE), and without `partition` each would read "
+                'all the data. Pass partition="auto" to share it out, or partition=(0, 1) if each is meant '
+                "to read it all."
             )
         return 0, 1, True
     rank, world_size = rank if partition.rank is None else partition.rank, partition.world_size or world_size
     if rank is None and world_size > 1:
         raise ConfigError(
-            f"WORLD_SIZE is {world_size} but RANK is not set. Set it, or pass partition=(rank, world_size)."
+            f"the world size is {world_size} but RANK is not set. Set it, open the loader after "
+            "torch.distributed or JAX has started, or pass partition=(rank, world_size)."
         )
     return resolve(Partition(rank or 0, world_size, partition.even))
 
@@ -51,6 +51,8 @@ def _launched_as() -> tuple[int | None, int]:
 
 def _from_environment(name: str) -> int | None:
     value = os.environ.get(name, "").strip()
-    if value and not value.isdigit():
+    if value == "-1":  # how many training scripts say that they are not distributed
+        return None
+    if value and not value.isdecimal():
         raise ConfigError(f"the environment variable {name} must be a whole number, not {value!r}")
     return int(value) if value else None

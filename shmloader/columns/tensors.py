@@ -35,9 +35,19 @@ def to_array(tensor: Any) -> Array:
     try:
         array: Array = tensor.numpy(force=True)
     except TypeError:
-        array = (tensor.cfloat() if tensor.is_complex() else tensor.float()).numpy(force=True)
+        try:
+            array = (tensor.cfloat() if tensor.is_complex() else tensor.float()).numpy(force=True)
+        except RuntimeError:  # a packed dtype, such as float4_e2m1fn_x2, which torch cannot convert either
+            return to_bits(tensor)
         array = array.view(widened_dtype(array.dtype, dtype_name(tensor)))
     return array
+
+
+def to_bits(tensor: Any) -> Array:
+    """The tensor's memory as unsigned integers, with its dtype named in their dtype's metadata."""
+    unsigned = getattr(sys.modules["torch"], f"uint{8 * tensor.element_size()}")
+    bits: Array = tensor.resolve_conj().resolve_neg().view(unsigned).numpy(force=True)
+    return bits.view(widened_dtype(bits.dtype, dtype_name(tensor)))
 
 
 def dtype_name(tensor: Any) -> str:
@@ -49,28 +59,27 @@ def widened_dtype(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
 
 
 def widened_from(dtype: np.dtype[Any]) -> str | None:
-    """The name of the torch dtype that `to_array` widened to this one."""
+    """The name of the torch dtype that this one stands for."""
     return dtype.metadata.get(_TAG) if dtype.metadata else None
 
 
 def to_tensor(array: Array) -> Any:
-    """The inverse of `to_array`. It copies only what was widened."""
+    """The inverse of `to_array` and of `to_bits`. It copies only what was widened."""
     import torch
 
-    name = widened_from(array.dtype)
-    tensor = torch.from_numpy(array)
-    return tensor if name is None else tensor.to(getattr(torch, name))
+    if torch.is_inference_mode_enabled():  # batches arrive ahead of their turn, and may be for training
+        with torch.inference_mode(False):
+            return to_tensor(array)
+    tensor, name = torch.from_numpy(array), widened_from(array.dtype)
+    if name is None:
+        return tensor
+    dtype = getattr(torch, name)
+    return tensor.view(dtype) if array.dtype.kind == "u" else tensor.to(dtype)
 
 
 def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    """Pickle a plain tensor as an array of its bytes. Torch's own way takes a view's whole storage."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    bits = flat.view(sys.modules["torch"].uint8).numpy()
-    return _tensor_of_bits, (bits, dtype_name(tensor), tuple(tensor.shape))
-
-
-def _tensor_of_bits(bits: Array, name: str, shape: tuple[int, ...]) -> Any:
-    import torch
-
-    dtype = getattr(torch, name)
-    return torch.from_numpy(bits).view(dtype).view(shape) if len(bits) else torch.empty(shape, dtype=dtype)
+    """Pickle a plain tensor as an array. Torch's own way takes a view's whole storage, and copies it."""
+    try:
+        return to_tensor, (tensor.numpy(force=True),)
+    except TypeError:
+        return to_tensor, (to_bits(tensor),)

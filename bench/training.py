@@ -1,0 +1,156 @@
+"""A real training loop that is bound by its input: seconds for an epoch, and the share spent waiting."""
+
+import multiprocessing
+import statistics
+import time
+from functools import cache, partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from bench import by_hand, report, runner, samples
+from bench.processes import in_fresh_process
+from bench.workload import WORKERS
+
+CLASSES = 10
+EPOCHS = 3
+
+
+@cache
+def _pool(shape, dtype):
+    return np.random.default_rng(0).integers(0, 256, (64, *shape)).astype(dtype)
+
+
+class Rows:
+    """A table for a small multi-layer perceptron."""
+
+    batch_size = 256
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, i):
+        return _pool((64,), "float32")[i % 64] / 256, i % 64 % CLASSES
+
+    def model(self, nn):
+        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, CLASSES)), lambda rows: rows
+
+
+class Crops:
+    """Crops of 224 x 224 x 3 bytes, for a small convolutional network on every eighth pixel."""
+
+    batch_size = 64
+
+    def __len__(self):
+        return 4000
+
+    def __getitem__(self, i):
+        top, left = i % 31, i % 29
+        return _pool((256, 256, 3), "uint8")[
+            i % 64, top : top + 224, left : left + 224
+        ].copy(), i % 64 % CLASSES
+
+    def model(self, nn):
+        layers = nn.Conv2d(3, 8, 4, stride=4), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 7 * 7, CLASSES)
+        return nn.Sequential(*layers), lambda images: images[:, ::8, ::8].permute(0, 3, 1, 2) / 255
+
+
+class Jpegs(Crops):
+    """The same network behind a JPEG decoder, where the CPU is the limit for any loader."""
+
+    def __len__(self):
+        return 640
+
+    def __getitem__(self, i):
+        return samples.decode(samples.jpeg(i))["x"], i % CLASSES
+
+
+def _shmloader(dataset):
+    from shmloader.torch import TorchLoader
+
+    return TorchLoader(dataset, batch_size=dataset.batch_size, shuffle=True, num_workers=WORKERS)
+
+
+def _pytorch(dataset, **options):
+    from torch.utils.data import DataLoader
+
+    return DataLoader(dataset, dataset.batch_size, shuffle=True, num_workers=WORKERS, **options)
+
+
+def _stack(batch):
+    inputs, labels = zip(*batch, strict=True)
+    return np.array(inputs), np.array(labels)
+
+
+def _stack_as_tensors(batch):
+    import torch
+
+    return tuple(map(torch.from_numpy, _stack(batch)))
+
+
+def _tuned(dataset, collate):
+    by_hand.keep_freed_memory(SimpleNamespace(batch_bytes=dataset[0][0].nbytes * dataset.batch_size))
+    return _pytorch(dataset, collate_fn=collate, persistent_workers=True, prefetch_factor=4)
+
+
+DATASETS = {"rows": Rows(), "crops": Crops(), "jpegs": Jpegs()}
+LOADERS = {
+    "TorchLoader": _shmloader,
+    "DataLoader": _pytorch,
+    "DataLoader, tuned, tensors": partial(_tuned, collate=_stack_as_tensors),
+    "DataLoader, tuned, arrays": partial(_tuned, collate=_stack),
+}
+
+
+def train(dataset, loader_name):
+    """The mean of the epochs after the first, which starts the workers."""
+    import torch
+
+    torch.set_num_threads(1)
+    model, prepare = dataset.model(torch.nn)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loader, epochs = LOADERS[loader_name](dataset), []
+    for _ in range(1 + EPOCHS):
+        seen, stepping, start = 0, 0.0, time.perf_counter()
+        for inputs, labels in loader:
+            arrived = time.perf_counter()
+            optimizer.zero_grad()
+            outputs = model(prepare(torch.as_tensor(inputs)))
+            torch.nn.functional.cross_entropy(outputs, torch.as_tensor(labels)).backward()
+            optimizer.step()
+            seen += len(labels)
+            stepping += time.perf_counter() - arrived
+        assert seen == len(dataset)
+        epochs.append((time.perf_counter() - start, stepping))
+    seconds, stepping = np.mean(epochs[1:], axis=0).tolist()
+    return {"seconds": seconds, "waiting": 1 - stepping / seconds}
+
+
+def race(dataset, args):
+    rounds = {name: [] for name in LOADERS}
+    for number in range(args.rounds):
+        with runner.locked(args.lock):
+            for name in list(LOADERS)[:: -1 if number % 2 else 1]:
+                rounds[name].append(in_fresh_process(train, dataset, name, start_method="forkserver"))
+    return {
+        name: {"rounds": each} | {key: statistics.median(one[key] for one in each) for key in each[0]}
+        for name, each in rounds.items()
+    }
+
+
+def main():
+    parser = runner.base_parser(__doc__, DATASETS)
+    args = parser.parse_args()
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # the second is for the optimizer
+    results = {name: race(DATASETS[name], args) for name in runner.select(parser, args.workloads, DATASETS)}
+    rows = [
+        [dataset, name, f"{result['seconds']:.2f}", f"{result['waiting']:.0%}"]
+        for dataset, by_loader in results.items()
+        for name, result in by_loader.items()
+    ]
+    table = report.table(["Data", "Loader", "Seconds for an epoch", "Spent waiting"], rows)
+    report.write(args.out, "training", results, [table])
+
+
+if __name__ == "__main__":
+    main()
