@@ -2,14 +2,19 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 _MASK = (1 << 64) - 1
+
+
+class _Generator(np.random.Generator):
+    def spawn(self, n_children: int) -> list[np.random.Generator]:
+        """NumPy's own come from the first seed, so they would not follow the sample."""
+        return [np.random.default_rng(seed) for seed in self.integers(1 << 63, size=n_children)]
 
 
 class Scope:
@@ -21,7 +26,7 @@ class Scope:
         self._generator: np.random.Generator | None = None
 
     def generator(self) -> np.random.Generator:
-        self._generator = self._generator or np.random.Generator(np.random.PCG64(0))
+        self._generator = self._generator or _Generator(np.random.PCG64(0))
         if self.asked_for != self.seed:
             self.asked_for = self.seed
             _seed_bits(self._generator.bit_generator, self.seed)
@@ -40,14 +45,17 @@ def rng() -> np.random.Generator:
     return _scope.generator() if _scope else np.random.default_rng()
 
 
-@contextmanager
-def scoped(scope: Scope) -> Iterator[None]:
-    global _scope
-    outer, _scope = _scope, scope
-    try:
-        yield
-    finally:
-        _scope = outer
+class scoped:
+    """Have `rng()` draw from a scope. With `contextmanager`, a frozen exception could not pass through."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._other: Scope | None = scope
+
+    def __enter__(self, *exception: object) -> None:
+        global _scope
+        _scope, self._other = self._other, _scope
+
+    __exit__ = __enter__
 
 
 class Die(NamedTuple):

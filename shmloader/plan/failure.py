@@ -29,6 +29,7 @@ class Failure:
     skippable: bool = True
     original: BaseException | None = field(default=None, repr=False)
     """Kept until the failure leaves its process, so that a debugger can see the frames."""
+    _raised: BaseException | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, error: BaseException, origin: Origin | None = None, where: str = "") -> "Failure":
@@ -48,22 +49,29 @@ class Failure:
         return failure
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "original": None}
+        return {**vars(self), "original": None, "_raised": None}
 
     def exception(self, origin: str = "") -> BaseException:
         """The error to raise, given the origin in words."""
+        if self._raised is None:
+            self._raised = self._annotated(" ".join(filter(None, (self.where, origin))))
+        return self._raised
+
+    def _annotated(self, place: str) -> BaseException:
         error = self.original
         if error is None:
             error = WorkerError(self.summary)
             with contextlib.suppress(Exception):
                 error = pickle.loads(self.pickled)
-        place = " ".join(filter(None, (self.where, origin)))
+        notes = []
         if isinstance(error, LoaderError) and place and len(error.args) == 1:
             error.args = (f"{error.args[0]} ({place})",)
         elif place:
-            error.add_note(f"Raised {place}.")
+            notes.append(f"Raised {place}.")
         if self.trace and self.original is None:
-            error.add_note(f"In the worker process:\n{self.trace.rstrip()}")
+            notes.append(f"In the worker process:\n{self.trace.rstrip()}")
+        if notes:  # not by `add_note`, which a frozen dataclass refuses
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), *notes]
         return error
 
 
@@ -98,6 +106,6 @@ class _Rebuilt(NamedTuple):
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind)
-    error.args = args
+    BaseException.__init__(error, *args)
     vars(error).update(attributes)
     return error

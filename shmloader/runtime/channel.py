@@ -1,6 +1,5 @@
 """Messages over a socket."""
 
-import contextlib
 import pickle
 import select
 import socket
@@ -13,18 +12,22 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
-    """Reading raises EOFError once the other end is gone. Writing to it does nothing."""
+    """Reading raises EOFError once the other end is gone. Writing does nothing once either is."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)  # whatever default timeout the user has set
         self.socket = connection
         self._incoming, self._outgoing = bytearray(), bytearray()
-        self._sending = threading.Lock()
+        self._sending, self._reading = threading.RLock(), threading.RLock()
 
     def send(self, message: Any) -> None:
         frame = _frame(message)
-        with self._sending, contextlib.suppress(ConnectionError):
-            self.socket.sendall(frame, _NO_SIGPIPE)
+        try:
+            with self._sending:
+                self.socket.sendall(frame, _NO_SIGPIPE)
+        except OSError as error:
+            if not isinstance(error, ConnectionError) and self.socket.fileno() >= 0:
+                raise
 
     def post(self, message: Any) -> None:
         """Queue a message for `flush`. The coordinator must never block on a peer."""
@@ -49,6 +52,10 @@ class Channel:
 
     def receive(self, block: bool = False) -> list[Any]:
         """The messages that one read completes, which may be none."""
+        with self._reading:
+            return self._receive(block)
+
+    def _receive(self, block: bool) -> list[Any]:
         try:
             data = self.socket.recv(96 << 10, 0 if block else socket.MSG_DONTWAIT)
         except BlockingIOError:

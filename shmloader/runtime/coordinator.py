@@ -7,11 +7,13 @@ process dies, in whatever way, one that is not stuck is left to end the others.
 import contextlib
 import gc
 import os
+import select
 import selectors
 import signal
 import socket
 import sys
 import time
+import traceback
 from typing import Any, NamedTuple
 
 from shmloader.errors import WorkerError
@@ -44,8 +46,8 @@ def main() -> None:
 
 
 def coordinate(connection: socket.socket, inherited: tuple[Job, Dice] | None) -> None:
-    os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
-    os.close(nothing)
+    with open(os.devnull, "rb") as nowhere:
+        os.dup2(nowhere.fileno(), 0)
     reset_signals()
     system.adopt_orphans()
     caller, messages = Channel(connection), list[Any]()
@@ -77,27 +79,44 @@ class _Coordinator:
             self._selector.register(descriptor, selectors.EVENT_READ, None)
         self._pool = Pool(nursery, self._selector, self._close_in_child)
         self._stillborn = 0
+        self._fatal: Fatal | None = None
         self._backed_up: set[Channel] = set()
 
     def run(self, messages: list[Any]) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.signal(
+            signal.SIGTERM, lambda *_: self._give_up("the loader's coordinator process got SIGTERM")
+        )
         try:
             for message in messages:
                 self._hear_caller(message)
             while self._act():
                 self._wait()
-        except (EOFError, SystemExit):
+        except EOFError:
             pass
-        except Exception as error:
-            failure = Failure.of(error)
-            self._caller.post(Fatal(Failure.fatal(WorkerError(f"the coordinator failed:\n{failure.trace}"))))
+        except OSError as error:
+            self._give_up(f"cannot start a worker: {error}. Lower num_workers, or raise the `ulimit`.")
+        except Exception:
+            self._give_up(f"the coordinator failed:\n{traceback.format_exc()}")
         finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self._pool.close()
         for span in self._plan.close():
             self._ring.discard(span.address, span.address + span.size)
+        self._say_last_words()
+
+    def _give_up(self, reason: str) -> None:
+        self._fatal = self._fatal or Fatal(Failure.fatal(WorkerError(reason)))
+
+    def _say_last_words(self) -> None:
+        """They may have to wait behind batches that the caller has yet to read."""
         self._caller.post(self._plan.report(time.monotonic()))
-        self._caller.flush()
+        if self._fatal:
+            self._caller.post(self._fatal)
+        poll = select.poll()
+        poll.register(self._caller.socket, select.POLLOUT)
+        for descriptor in self._caller_death:
+            poll.register(descriptor, select.POLLIN)
+        while self._caller.flush() and not dict(poll.poll()).keys() & self._caller_death:
+            pass
 
     def _act(self) -> bool:
         """Carry out the plan's next step, and say whether to go on."""
@@ -118,10 +137,13 @@ class _Coordinator:
                     self._pool.kill(worker, reason)
         messages, self._plan.to_caller = self._plan.to_caller, []
         for message in messages:
-            self._caller.post(message)
+            if isinstance(message, Fatal):
+                self._fatal = self._fatal or message
+            else:
+                self._caller.post(message)
         for channel in written:
             self._flush(channel)
-        return not any(isinstance(message, Fatal) for message in messages)
+        return self._fatal is None
 
     def _flush(self, channel: Channel) -> None:
         is_backed_up = channel.socket.fileno() >= 0 and channel.flush()
@@ -149,7 +171,7 @@ class _Coordinator:
             return self._plan.receive(message, time.monotonic())
         report = self._plan.report(time.monotonic())
         report.start_note = self._pool.start_note
-        report.stacks = {worker: self._pool.stack_of(worker) for worker in report.busy if message.stacks}
+        report.stacks = self._pool.stacks(report.busy) if message.stacks else {}
         return self._plan.to_caller.append(report)
 
     def _hear_worker(self, worker: int, message: Any) -> None:
@@ -161,15 +183,12 @@ class _Coordinator:
                 self._stillborn = 0
                 scheduler.joined(worker)
             case Failure():
-                self._plan.to_caller.append(Fatal(message))
+                self._fatal = self._fatal or Fatal(message)
             case Died(reason):
                 self._stillborn += not scheduler.workers[worker].ready
                 scheduler.died(worker, reason)
                 if self._stillborn >= STRIKES * scheduler.target:
-                    error = WorkerError(
-                        f"workers keep dying as they start and import the source's code: the last {reason}"
-                    )
-                    self._plan.to_caller.append(Fatal(Failure.fatal(error)))
+                    self._give_up(f"workers keep dying as they import the source's code: the last {reason}")
 
     def _close_in_child(self) -> None:
         self._caller.socket.close()

@@ -61,9 +61,8 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
         members = [("self", value.__self__)] if type(value.__self__) is not ModuleType else ()
     elif kind is not ModuleType and kind.__module__.partition(".")[0] not in _OPAQUE:
         try:
-            attributes = object.__getattribute__(
-                value, "__dict__"
-            )  # not `vars`, which would wake lazy proxies
+            # Not `vars`, which would wake lazy proxies.
+            attributes = object.__getattribute__(value, "__dict__")
         except (AttributeError, TypeError):
             attributes = {}
         members = attributes.items() if len(attributes) <= _WIDTH else ()

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 import pickle
 import threading
@@ -31,6 +32,9 @@ from shmloader.work.job import Job
 
 log = logging.getLogger("shmloader")
 SILENCE_SECONDS = 60.0
+_ANSWER_SECONDS = 3.0
+_NAP_SECONDS = 0.1
+"""A wait is cut this short, because a signal handler may have received what it was waiting for."""
 
 
 @dataclass(slots=True)
@@ -55,6 +59,8 @@ Entry = tuple[Any, Group | State | Failure, int]
 
 
 class Feed:
+    """One thread takes batches. Others, and signal handlers, may ask for a report or close at any moment."""
+
     def __init__(
         self, link: Link, job: Job, settings: Settings, convert: Callable[[Iterable[Any]], Iterable[Any]]
     ) -> None:
@@ -74,30 +80,44 @@ class Feed:
         self._fatal: BaseException | None = None
         self._owner = os.getpid()
         self._receiving = threading.RLock()
+        self._may_free = False
+        self._midway: int | None = None
+        """The thread that is in the middle of a `_step`."""
+        if settings.timeout.add and settings.workers != 0:
+            threading.Thread(target=self._listen, name="shmloader listener", daemon=True).start()
 
     @property
     def is_open(self) -> bool:
-        return self._link is not None
+        return self._link is not None and os.getpid() == self._owner
 
     def send(self, message: ToPlan) -> None:
-        if self._link and os.getpid() == self._owner:
-            self._link.send(message)
+        if (link := self._link) and self.is_open:
+            link.send(message)
 
     def seek(self, state: State) -> None:
-        self._serial += 1
         self.hand.clear()
-        while self._inbox:
-            self._discard(self._inbox.popleft())
-        self.send(Seek(self._serial, state))
+        if not self.is_open:
+            return
+        with self._receiving:
+            self._serial += 1
+            while self._inbox:
+                self._discard(self._inbox.popleft())
+            self.send(Seek(self._serial, state))
 
     def fill(self, entries: int, wait: bool = True) -> bool:
         """Get so many entries in hand, unless that means waiting and `wait` is off."""
-        with self._receiving:
-            try:
-                return self._fill(entries, wait)
-            except Exception:
-                self._require_link()  # if another thread has closed the loader, that is the cause
-                raise
+        self._require_link()
+        if not self._receiving.acquire(blocking=wait):
+            return len(self.hand) >= entries
+        try:
+            if wait or not self._midway:
+                self._fill(entries, wait)
+            return len(self.hand) >= entries
+        except Exception:
+            self._require_link()  # if another thread has closed the loader, that is the cause
+            raise
+        finally:
+            self._receiving.release()
 
     def error_of(self, failure: Failure) -> BaseException:
         origin = failure.origin
@@ -106,77 +126,107 @@ class Feed:
         )
 
     def ask(self, stacks: bool = False) -> Report | None:
-        """A fresh report, or the last one if the plan is gone. Any thread may ask."""
-        before, deadline = self.report, time.monotonic() + 5
+        """A fresh report, or the last one if the plan is gone or does not answer."""
+        before, deadline = self.report, time.monotonic() + _ANSWER_SECONDS
+        if self._midway == threading.get_ident():
+            return self.report  # a signal handler has interrupted the step that would receive the answer
         self.send(Ask(stacks))
-        while (
-            (link := self._link)
-            and os.getpid() == self._owner
-            and self.report is before
-            and time.monotonic() < deadline
-        ):
-            if self._receiving.acquire(timeout=0.01):  # or else a thread that waits for a batch receives it
-                try:
-                    link.wait(0.01)
-                    self._receive(link, work=False)
-                finally:
-                    self._receiving.release()
+        self._receive_aside()
+        while self.is_open and self.report is before and time.monotonic() < deadline:
+            time.sleep(0.0005)
+            self._receive_aside()
         return self.report
 
     def close(self) -> None:
         link, self._link = self._link, None
         self.hand.clear()
-        self._inbox.clear()
         if link and os.getpid() == self._owner:
-            reports = [message for message in link.close() if isinstance(message, Report)]
-            self.report = reports[-1] if reports else self.report
+            try:
+                self.report = link.close() or self.report
+            finally:
+                self._may_free = True
+                self._free()
+
+    def _free(self) -> None:
+        """Memory must not go from under a step that is midway, so that step frees it as it ends."""
+        if self._may_free and not self._midway:
+            self._may_free = False
+            self.hand.clear()
+            self._inbox.clear()
             self._leases.close()
-            del self._leases
 
     def _require_link(self) -> Link:
         if os.getpid() != self._owner:
             raise LoaderError("this loader was opened before the process forked. Open one in the child.")
-        if self._link is None:
-            raise self._fatal or LoaderError("the loader is closed")
-        return self._link
+        if link := self._link:
+            return link
+        if threading.current_thread().daemon and not threading.main_thread().is_alive():
+            raise SystemExit  # the program is ending, and this ends the thread without a traceback
+        raise self._fatal or LoaderError("the loader is closed")
 
-    def _fill(self, entries: int, wait: bool) -> bool:
+    def _fill(self, entries: int, wait: bool) -> None:
         started = now = time.monotonic()
-        limit, warn_at, is_starving = self._settings.timeout.take, started + SILENCE_SECONDS, False
-        self._receive(self._require_link(), work=False)
+        limit, is_starving = self._settings.timeout.take, False
+        patience = limit or SILENCE_SECONDS
+        self._step(self._receive)
+        while len(self.hand) < entries:
+            link = self._require_link()
+            if self._inbox:
+                self._step(self._open_next)
+                continue
+            if not wait:
+                return
+            if now >= started + patience:
+                stall = describe_stall(limit or now - started, self.ask(stacks=True), self._job)
+                if limit:
+                    raise LoaderTimeout(f"{stall}\nThe same iterator can be asked again.")
+                log.warning("%s", stall)
+                patience = math.inf
+                continue
+            if self._settings.shape.starved and not is_starving and self._settings.workers != 0:
+                is_starving = True
+                self.send(Starving(self._serial))
+            if self._chores:
+                self._step(self._do_chore)
+            else:
+                link.wait(min(started + patience - now, _NAP_SECONDS))
+            self._step(self._receive, True)
+            before, now = now, time.monotonic()
+            self.waited += now - before
+
+    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Do something that cannot be taken up again if it is interrupted."""
         try:
-            while len(self.hand) < entries:
-                link = self._require_link()
-                if self._inbox:
-                    self._open_next()
-                    continue
-                if not wait:
-                    return False
-                if limit and now >= started + limit:
-                    raise LoaderTimeout(self._stall(limit) + "\nThe same iterator can be asked again.")
-                if now >= warn_at and not limit:
-                    log.warning("%s", self._stall(now - started))
-                    warn_at = float("inf")
-                    continue
-                if self._settings.shape.starved and not is_starving and self._settings.workers != 0:
-                    is_starving = True
-                    self.send(Starving(self._serial))
-                if self._chores:
-                    self._do_chore()
-                else:
-                    link.wait((started + limit if limit else warn_at) - now)
-                self._receive(link, work=True)
-                now = time.monotonic()
+            self._midway = threading.get_ident()
+            self._require_link()
+            step(*arguments)
+        except BaseException:
+            self.is_torn = self.is_open
+            raise
         finally:
-            self.waited += now - started
-        return True
+            self._midway = None
+            self._free()
 
-    def _stall(self, seconds: float) -> str:
-        return describe_stall(seconds, self.ask(stacks=True), self._job)
+    def _receive_aside(self) -> None:
+        """Receive without taking a batch, unless a thread that waits for one is receiving everything."""
+        if self._receiving.acquire(blocking=False):
+            try:
+                if not self._midway:
+                    self._step(self._receive)
+            except Exception:
+                if self.is_open:
+                    raise
+            finally:
+                self._receiving.release()
 
-    def _receive(self, link: Link, work: bool) -> None:
-        self.is_torn = True
-        for message in link.receive(work):
+    def _listen(self) -> None:
+        """The `add` timeout strikes while the caller is elsewhere, and its share must be freed too."""
+        while self.is_open:
+            self._receive_aside()
+            time.sleep(0.1)
+
+    def _receive(self, work: bool = False) -> None:
+        for message in self._require_link().receive(work):
             match message:
                 case Item(serial, content):
                     (self._inbox.append if serial == self._serial else self._discard)(content)
@@ -184,24 +234,20 @@ class Feed:
                     self._chores.append(message)
                 case Report():
                     self.report = message
-                case Fatal(failure):
+                case Fatal(failure) if self.is_open:
                     self._fatal = self._fatal or self.error_of(failure)
         if self._fatal:
             self.close()
-        self.is_torn = False
 
     def _do_chore(self) -> None:
-        self.is_torn = True
         if result := self._executor.run(self._chores.popleft()):
             self.send(result)
-        self.is_torn = False
 
     def _discard(self, content: Any) -> None:
         for part in content.parts if isinstance(content, Delivery) else ():
             self._leases.decline(part)
 
     def _open_next(self) -> None:
-        self.is_torn = True
         content = self._inbox.popleft()
         if isinstance(content, Delivery):
             self._open(content)
@@ -216,14 +262,12 @@ class Feed:
             )
         else:
             log.warning("%s", content.content)
-        self.is_torn = False
 
     def _open(self, delivery: Delivery) -> None:
         parts = [self._leases.open(part, delivery.lease_budget) for part in delivery.parts]
         *arrays, pickles = [parts[part][start : start + size] for part, start, size in delivery.buffers]
-        self.send(
-            Taken(self._serial, len(delivery.rows) * (delivery.bookmark is not None), self._leases.released())
-        )
+        fresh = len(delivery.rows) if delivery.bookmark else 0
+        self.send(Taken(self._serial, fresh, self._leases.released(), self.waited))
         file, buffers, group = io.BytesIO(pickles.data), iter(arrays), Group(delivery, [])
         batches: list[Any] = []
         while len(batches) < len(delivery.rows):

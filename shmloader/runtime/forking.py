@@ -6,7 +6,7 @@ opened a file, whose offset the workers would share. Then each worker unpacks th
 """
 
 import contextlib
-import fcntl
+import faulthandler
 import gc
 import os
 import signal
@@ -20,10 +20,10 @@ from typing import NamedTuple, NoReturn
 from shmloader.errors import ConfigError
 from shmloader.plan.failure import Failure
 from shmloader.randomness import Dice
-from shmloader.runtime import shipping, system
+from shmloader.runtime import captured, shipping, system
 from shmloader.runtime.channel import Channel
 from shmloader.runtime.ring import Mapping
-from shmloader.runtime.worker import serve
+from shmloader.runtime.worker import STACK_SIGNAL, serve
 from shmloader.work.job import Job
 
 
@@ -43,18 +43,19 @@ class Nursery:
 
     def run_worker(self, connection: socket.socket) -> None:
         channel = Channel(connection)
-        if self._unpack(channel) and isinstance(self.job, tuple):
-            serve(channel, *self.job, self.ring, self.stacks)
+        system.own_file_offsets()
+        if job := self._unpack(channel):
+            serve(channel, *job, self.ring)
 
     def run_template(self, connection: socket.socket) -> None:
-        channel, descriptors = Channel(connection), _open_descriptors()
+        channel, descriptors = Channel(connection), system.open_descriptors()
         if not self._unpack(channel):
             return
         reason = _why_not_to_fork(descriptors)
         channel.send(Unpacked(reason))
         gc.freeze()  # or the collector's own writes would copy every page into every worker
-        while not reason and (received := socket.recv_fds(connection, 1, 1)[1]):
-            with socket.socket(fileno=received[0]) as theirs:
+        while not reason and (received := _receive_descriptor(connection)):
+            with socket.socket(fileno=received[0]) as theirs, contextlib.suppress(ChildProcessError):
                 os.waitpid(fork(lambda: self._fork_orphan(connection, theirs)), 0)
 
     def _fork_orphan(self, template: socket.socket, connection: socket.socket) -> None:
@@ -71,7 +72,8 @@ class Nursery:
 
         fork(run)
 
-    def _unpack(self, channel: Channel) -> bool:
+    def _unpack(self, channel: Channel) -> tuple[Job, Dice] | None:
+        faulthandler.register(STACK_SIGNAL, self.stacks)  # it works even while C code holds the GIL
         try:
             self.job = self.job if isinstance(self.job, tuple) else shipping.unpack(self.job)
         except BaseException as error:
@@ -80,8 +82,8 @@ class Nursery:
             )
             failure.trace = traceback.format_exc()
             channel.send(failure)
-            return False
-        return True
+            return None
+        return self.job
 
 
 def fork(run: Callable[[], object]) -> int:
@@ -107,19 +109,19 @@ def run_and_exit(run: Callable[[], object]) -> NoReturn:
 
 def reset_signals() -> None:
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the caller's to handle
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # until it has a handler
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _open_descriptors() -> dict[int, str]:
-    found = {}
-    for name in os.listdir("/proc/self/fd") if system.IS_LINUX else ():
-        with contextlib.suppress(OSError):
-            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
-    return found
+def _receive_descriptor(connection: socket.socket) -> list[int]:
+    try:
+        return socket.recv_fds(connection, 1, 1)[1]
+    except ConnectionError:  # the coordinator is gone, and left a message unread
+        return []
 
 
 def _why_not_to_fork(descriptors_before: dict[int, str]) -> str:
@@ -127,12 +129,8 @@ def _why_not_to_fork(descriptors_before: dict[int, str]) -> str:
         return "this system cannot tell whether forking is safe"
     if len(os.listdir("/proc/self/task")) > 1:
         return "importing the source's code started a thread"
-    for descriptor, target in _open_descriptors().items() - descriptors_before.items():
-        is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-        if (
-            is_readable
-            and target not in ("/dev/null", "/dev/urandom")
-            and target not in shipping.mapped_files
-        ):
+    harmless = {"/dev/null", "/dev/urandom", *captured.mapped_files}
+    for descriptor, target in system.open_descriptors().items() - descriptors_before.items():
+        if system.access_mode(descriptor) != os.O_WRONLY and target not in harmless:
             return f"importing the source's code opened {target}"
     return ""

@@ -6,7 +6,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def local_ranks() -> int:
@@ -19,9 +19,8 @@ def cores() -> int:
     """This process's share of the cores that its affinity mask and its cgroup allow."""
     allowed = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _groups("cpu"):
-        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
-            group / "cpu.cfs_period_us"
-        )
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2 has both numbers in one file
+        quota = [number for name in names for number in _numbers(group / name)]
         if len(quota) == 2:
             allowed.append(math.ceil(quota[0] / quota[1]))
     return max(min(allowed) // local_ranks(), 1)
@@ -36,9 +35,8 @@ def free_memory() -> int:
         for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            kept = (
-                ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-            )  # the page cache gives way
+            # The page cache gives way, so it does not count.
+            kept = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
             free.append(limit - sum(int(stat.get(name, 0)) for name in kept))
     return max(min(free), 0)
 
@@ -61,7 +59,7 @@ def ring_limit(asked: int | None) -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in either version's layout."""
-    for line in _words(Path("/proc/self/cgroup")):
+    for line in _words(_MEMBERSHIP):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))

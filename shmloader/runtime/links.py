@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+import signal
 import socket
 import sys
-import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from collections import deque
 
 from shmloader.errors import ConfigError, WorkerError
 from shmloader.plan.failure import Failure
-from shmloader.plan.messages import Ask, Fatal, ToCaller, ToPlan
+from shmloader.plan.messages import Ask, Fatal, Report, ToCaller, ToPlan
 from shmloader.plan.outline import Outline
 from shmloader.plan.plan import Plan
 from shmloader.plan.scheduler import Run, Start, Store
@@ -30,7 +30,9 @@ _ENVIRONMENT = {f"{pool}_NUM_THREADS": "1" for pool in _POOLS} | {
     "OPENCV_FOR_THREADS_NUM": "1",
     "VECLIB_MAXIMUM_THREADS": "1",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or a worker that touches JAX would take most of the GPU
 }
+_CLOSE_SECONDS = 3.0
 _BOOT = """
 import gc, sys
 gc.disable()
@@ -55,8 +57,8 @@ class Link(ABC):
         """The messages so far. With `work`, the caller has nothing else to do."""
 
     @abstractmethod
-    def close(self) -> list[ToCaller]:
-        """End all work, and return the last messages."""
+    def close(self) -> Report | None:
+        """End all work, and return the last report."""
 
 
 class InlineLink(Link):
@@ -66,12 +68,13 @@ class InlineLink(Link):
         with open(create_ring(settings.memory), "rb") as file:
             self.ring = Mapping(file.fileno())
         self._plan, self._dice = Plan(outline, settings), shipping.survey(job)
-        self._executor = Executor(job, self._dice, self.ring.view(0, self.ring.size))
+        self._executor = Executor(job, self._dice, self.ring.whole())
+        self._is_asked = False
         self._runs: deque[Run] = deque()
 
     def send(self, message: ToPlan) -> None:
         if isinstance(message, Ask):
-            self._plan.to_caller.append(self._plan.report(time.monotonic()))
+            self._is_asked = True  # perhaps by another thread, which must not touch the plan
         else:
             self._plan.receive(message, time.monotonic())
 
@@ -91,6 +94,9 @@ class InlineLink(Link):
                         plan.scheduler.joined(worker)
             while self._runs:
                 self._run(self._runs.popleft())
+        if self._is_asked:
+            self._is_asked = False
+            plan.to_caller.append(plan.report(time.monotonic()))
         messages, plan.to_caller = plan.to_caller, []
         return messages
 
@@ -103,9 +109,9 @@ class InlineLink(Link):
         if result:
             self._plan.scheduler.reported(run.worker, result, time.monotonic())
 
-    def close(self) -> list[ToCaller]:
+    def close(self) -> Report:
         self._executor.close()
-        return [self._plan.report(time.monotonic())]
+        return self._plan.report(time.monotonic())
 
 
 class ProcessLink(Link):
@@ -115,32 +121,18 @@ class ProcessLink(Link):
                 "a module that the workers import starts a Loader as it is imported. "
                 'Move that into a function, or under `if __name__ == "__main__":`.'
             )
+        system.fill_standard_descriptors()
         ours, theirs = socket.socketpair()
         self._channel, self._pid = Channel(ours), 0
-        self._reaping = threading.Lock()
         _links.add(self)
-        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_error:
-            on_error.callback(self._abort)
+        try:
             with theirs:
                 self._pid = _fork(theirs, job) if start_method == "fork" else _spawn(theirs)
-            descriptors = [create_ring(settings.memory)]
-            cleanup.callback(os.close, descriptors[-1])
-            descriptors.append(system.anonymous_file("job"))
-            cleanup.callback(os.close, descriptors[-1])
-            self.ring = Mapping(descriptors[0])
-            if start_method != "fork":
-                shipping.pack(job, descriptors[1])  # while the new interpreter starts
-            with contextlib.suppress(AttributeError, OSError):  # without a pidfd, the socket's end must do
-                descriptors.append(os.pidfd_open(os.getpid()))
-                cleanup.callback(os.close, descriptors[-1])
-            with contextlib.suppress(ConnectionError):
-                socket.send_fds(ours, [b"."], descriptors)
+            self._send_files(settings.memory, None if start_method == "fork" else job)
             self._channel.send(Setup(outline, settings, [str(argument) for argument in sys.argv]))
-            on_error.pop_all()
-        if settings.timeout.add:  # the coordinator may then exit while the caller is elsewhere
-            threading.Thread(
-                target=self._reap_on_exit, args=(self._pid,), name="shmloader reaper", daemon=True
-            ).start()
+        except BaseException:
+            self._abort()
+            raise
 
     def send(self, message: ToPlan) -> None:
         self._channel.send(message)
@@ -154,47 +146,56 @@ class ProcessLink(Link):
         except EOFError:
             return [Fatal(Failure.fatal(WorkerError(f"the loader's coordinator process {self._reap()}")))]
 
-    def close(self) -> list[ToCaller]:
-        messages: list[ToCaller] = []
+    def close(self) -> Report | None:
+        report, deadline = None, time.monotonic() + _CLOSE_SECONDS
         try:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(EOFError, OSError):
                 self._channel.socket.shutdown(socket.SHUT_WR)
-                deadline = time.monotonic() + 3
-                while time.monotonic() < deadline and self._channel.wait(deadline - time.monotonic()):
-                    messages += self._channel.receive()
+                while (left := deadline - time.monotonic()) > 0 and self._channel.wait(left):
+                    report = next((m for m in self._channel.receive() if isinstance(m, Report)), report)
         finally:
             self._abort()
-        return messages
+        return report
+
+    def _send_files(self, memory: int, job: Job | None) -> None:
+        """The ring, the job, and a descriptor that tells of this process's death."""
+        descriptors = [create_ring(memory)]
+        try:
+            self.ring = Mapping(descriptors[0])
+            descriptors.append(system.anonymous_file("job"))
+            if job:
+                shipping.pack(job, descriptors[1])  # while the new interpreter starts
+            with contextlib.suppress(AttributeError, OSError):  # without a pidfd, the socket's end must do
+                descriptors.append(os.pidfd_open(os.getpid()))
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self._channel.socket, [b"."], descriptors)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def _abort(self) -> None:
         self._reap()
         self._channel.socket.close()
 
     def _reap(self) -> str:
-        with self._reaping:
-            pid, self._pid = self._pid, 0
-            if not pid:
-                return system.how_it_ended(None)
-            system.kill(pid)
-            system.kill_session(pid)
-            try:
-                return system.how_it_ended(os.waitpid(pid, 0)[1])
-            except ChildProcessError:  # the caller ignores SIGCHLD, or collects its children itself
-                return system.how_it_ended(None)
-
-    def _reap_on_exit(self, pid: int) -> None:
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-            self._reap()
+        pid, self._pid = self._pid, 0
+        return system.how_it_ended(system.end_session(pid) if pid else None)
 
 
 def _spawn(connection: socket.socket) -> int:
     # A fixed hash seed makes a set's order the same in a replay and after a resume.
     hash_seed = os.environ.get("PYTHONHASHSEED", "")
     environment = {**os.environ, **_ENVIRONMENT, "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else "0"}
-    arguments = [sys.executable, "-X", f"utf8={sys.flags.utf8_mode}", "-c", _BOOT, *map(os.fspath, sys.path)]
-    stdin = [(os.POSIX_SPAWN_DUP2, connection.fileno(), 0)]
-    return os.posix_spawn(sys.executable, arguments, environment, file_actions=stdin, setsid=True)
+    flags = [f"-Xutf8={sys.flags.utf8_mode}", *["-O"] * sys.flags.optimize]
+    flags += [f"-W{option}" for option in sys.warnoptions if option.startswith("ignore")]
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, *flags, "-c", _BOOT, *map(os.fspath, sys.path)],
+        environment,
+        file_actions=[(os.POSIX_SPAWN_DUP2, connection.fileno(), 0)],
+        setsid=True,
+        setsigmask=[signal.SIGINT],  # until it is ready to ignore it
+    )
 
 
 def _fork(connection: socket.socket, job: Job) -> int:
@@ -204,6 +205,7 @@ def _fork(connection: socket.socket, job: Job) -> int:
         import threadpoolctl
 
         os.setsid()
+        system.own_file_offsets()
         os.environ.update(_ENVIRONMENT)
         threadpoolctl.threadpool_limits(1)
         coordinate(connection, (job, dice))

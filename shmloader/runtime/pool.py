@@ -6,7 +6,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Child:
     number: int
     channel: Channel
     pid: int | None = None
+    is_starting: bool = True
     killed_for: str | None = None
 
 
@@ -76,7 +77,7 @@ class Pool:
     def events(self, source: "Child | Pool") -> Iterator[tuple[int, Any]]:
         """Workers' messages and deaths, now that something is ready to be read."""
         if isinstance(source, Child):
-            yield from self._read(source) if source.number in self.children else ()
+            yield from self._read(source) if self.children.get(source.number) is source else ()
             return
         self._signals[0].recv(4096)
         self._reap()
@@ -89,11 +90,17 @@ class Pool:
         if all(child.pid for child in self.children.values()):
             self._statuses.clear()
 
-    def stack_of(self, number: int) -> str:
-        child, file = self.children[number], self._nursery.stacks
+    def stacks(self, busy: Collection[int]) -> dict[int, str]:
+        """Those of the busy workers, or if there are none, of the processes that are starting."""
+        starting = [number for number, child in self.children.items() if child.pid and child.is_starting]
+        return {number: self._stack_of(self.children[number].pid) for number in busy or starting[:1]}
+
+    def _stack_of(self, pid: int | None) -> str:
+        assert pid is not None
+        file = self._nursery.stacks
         os.ftruncate(file, 0)
         os.lseek(file, 0, os.SEEK_SET)
-        system.kill(child.pid or 0, STACK_SIGNAL) if child.pid else None
+        system.kill(pid, STACK_SIGNAL)
         size, deadline = 0, time.monotonic() + 0.2
         while time.monotonic() < deadline and (not size or size != os.fstat(file).st_size):
             size = os.fstat(file).st_size
@@ -102,8 +109,6 @@ class Pool:
 
     def close(self) -> None:
         """Leave no descendant, dead or alive."""
-        import psutil
-
         for child in self.children.values():
             child.channel.socket.close()
             if child.pid and (child.number == _TEMPLATE or child.killed_for):
@@ -116,6 +121,8 @@ class Pool:
                 break
             self._signals[0].recv(4096)
         while self._reap():
+            import psutil  # seldom needed, and it would double the time to close
+
             for process in psutil.Process().children(recursive=True):
                 system.kill(process.pid)
             time.sleep(0.002)
@@ -145,6 +152,7 @@ class Pool:
             yield from self._bury(child)
             return
         for message in messages:
+            child.is_starting = False
             if isinstance(message, Unpacked):
                 self.start_note = message.unsafe_to_fork
                 self._start_unborn()

@@ -8,27 +8,23 @@ settled by messages alone: there are no locks or flags in it, so a killed proces
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from collections import deque
 from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import Bytes, round_up
+from shmloader.arrays import Bytes, address_of, round_up
 from shmloader.checks import format_bytes
 from shmloader.errors import ConfigError
 from shmloader.plan.messages import Lease
 from shmloader.runtime.system import anonymous_file, libc
 
+_READ_WRITE, _MAP_FIXED = mmap.PROT_READ | mmap.PROT_WRITE, 0x10
+
 libc.mmap.restype = ctypes.c_ssize_t
-libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -44,9 +40,7 @@ class Mapping:
 
     def __init__(self, descriptor: int) -> None:
         self.size = os.fstat(descriptor).st_size
-        self._address: int = libc.mmap(
-            None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
-        )
+        self._address: int = libc.mmap(None, self.size, _READ_WRITE, mmap.MAP_SHARED, descriptor, 0)
         if self._address == -1:
             reason = os.strerror(ctypes.get_errno())
             raise ConfigError(
@@ -54,11 +48,17 @@ class Mapping:
             )
         self._advise("MADV_DONTDUMP", 0, self.size)
         self._mapped = [self._address, self.size]
+        self._is_viewed_whole = False
         weakref.finalize(self, _unmap, self._mapped).atexit = False
 
     def view(self, start: int, size: int) -> Bytes:
         """A new array. Every view of it keeps it alive, because its own base is not an array."""
         return np.asarray(_Window(self, self._address + start, size))
+
+    def whole(self) -> Bytes:
+        """For a worker, whose user code may keep any part of it. So the mapping is never shortened."""
+        self._is_viewed_whole = True
+        return self.view(0, self.size)
 
     def discard(self, start: int, end: int) -> None:
         """Give the whole pages of a range back to the system, in every process."""
@@ -69,7 +69,7 @@ class Mapping:
     def shorten(self, size: int) -> None:
         """Give up the address space past a size."""
         size = round_up(max(size, 1), mmap.PAGESIZE)
-        if size < self.size:
+        if size < self.size and not self._is_viewed_whole:
             libc.munmap(self._address + size, self.size - size)
             self._mapped[1] = self.size = size
 
@@ -106,9 +106,11 @@ class Leases:
         self._watches: dict[int, _Watch] = {}
         self._dead: deque[_Watch] = (
             deque()
-        )  # its `append` is the whole finalizer, so that is safe at any moment
+        )  # its `append` is the whole finalizer, which is safe at any moment
         self._released: list[int] = []
         self._pinned = 0
+        self._owner = os.getpid()
+        _all_leases.add(self)
 
     def open(self, part: Lease | bytes, budget: int) -> Bytes:
         """A view, or past the budget a copy: a caller that keeps its batches must not starve the ring."""
@@ -133,6 +135,9 @@ class Leases:
         released, self._released = self._released, []
         return released
 
+    def held(self) -> list[Bytes]:
+        return [view for watch in list(self._watches.values()) if (view := watch()) is not None]
+
     def close(self) -> None:
         """Free all memory but what is held, and that as it is let go. No other process may be left."""
         self._collect()
@@ -142,9 +147,13 @@ class Leases:
                 start = watch.lease.address
                 self._mapping.discard(end, start)
                 end = max(end, start + watch.lease.size)
-                weakref.finalize(view, _discard_later, self._mapping, os.getpid(), start, end).atexit = False
+                weakref.finalize(view, self._discard_later, start, end).atexit = False
         self._mapping.discard(end, self._mapping.size)
         self._mapping.shorten(end)
+
+    def _discard_later(self, start: int, end: int) -> None:
+        if os.getpid() == self._owner:
+            self._mapping.discard(start, end)
 
     def _collect(self) -> None:
         while self._dead:
@@ -153,6 +162,31 @@ class Leases:
             self._released.append(lease.number)
 
 
-def _discard_later(mapping: Mapping, owner: int, start: int, end: int) -> None:
-    if os.getpid() == owner:
-        mapping.discard(start, end)
+class _Inheritance(threading.local):
+    """A fork gets its own copy of the batches that it inherits, since its parent reuses their slots."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Bytes, int, bytes]] = []
+
+    def copy(self) -> None:
+        for view in [view for leases in list(_all_leases) for view in leases.held() if view.size]:
+            start = address_of(view) // mmap.PAGESIZE * mmap.PAGESIZE
+            size = round_up(address_of(view) + view.size, mmap.PAGESIZE) - start
+            self._copies.append((view, start, bytes((ctypes.c_char * size).from_address(start))))
+
+    def forget(self) -> None:
+        self._copies.clear()
+
+    def install(self) -> None:
+        for _, start, pages in self._copies:
+            libc.mmap(start, len(pages), _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
+            ctypes.memmove(start, pages, len(pages))
+        self._copies.clear()
+        _all_leases.clear()
+
+
+_all_leases: weakref.WeakSet[Leases] = weakref.WeakSet()
+_inheritance = _Inheritance()
+os.register_at_fork(
+    before=_inheritance.copy, after_in_parent=_inheritance.forget, after_in_child=_inheritance.install
+)

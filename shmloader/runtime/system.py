@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
+import stat
 import sys
 import tempfile
 
@@ -49,13 +51,43 @@ def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
         os.kill(pid, signal_number)
 
 
-def kill_session(session: int) -> None:
+def end_session(leader: int) -> int | None:
+    """Kill a child and all in its session. Return its status, unless the program collects children itself."""
     import psutil
 
+    status = None
+    with contextlib.suppress(ChildProcessError):
+        dead, first_status = os.waitpid(leader, os.WNOHANG)
+        if not dead:  # only now is it sure that the number is still that child's
+            kill(leader)
+        status = first_status if dead else os.waitpid(leader, 0)[1]
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
-            if os.getsid(pid) == session:
+            if os.getsid(pid) == leader:
                 kill(pid)
+    return status
+
+
+def open_descriptors() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd") if IS_LINUX else ():
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def access_mode(descriptor: int) -> int:
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+
+
+def own_file_offsets() -> None:
+    """Reopen the files that were inherited for reading, or all forks would move one shared offset."""
+    for descriptor in open_descriptors():
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.fstat(descriptor).st_mode) and access_mode(descriptor) == os.O_RDONLY:
+                with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as own:
+                    own.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), descriptor, inheritable=False)
 
 
 def how_it_ended(status: int | None) -> str:
@@ -66,6 +98,13 @@ def how_it_ended(status: int | None) -> str:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in signal.Signals.__members__.values() else f"signal {-code}"
     return f"was killed by {name}" + " (as happens when memory runs out)" * (code == -signal.SIGKILL)
+
+
+def fill_standard_descriptors() -> None:
+    """A daemon may have closed them. A socket would take their place, and get whatever is printed."""
+    while (nowhere := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(nowhere, True)
+    os.close(nowhere)
 
 
 def flush_output() -> None:

@@ -9,11 +9,16 @@ from shmloader.work.job import Job
 
 def describe_stall(seconds: float, report: Report | None, job: Job) -> str:
     lines = [f"no batch came for {seconds:.3g} s."]
-    for worker, (order, idle) in report.busy.items() if report else ():
+    if report is None:
+        return f"{lines[0]} The loader's coordinator process is still starting, or has been stopped."
+    for worker, (order, idle) in report.busy.items():
         lines.append(f"Worker {worker} is {_doing(order, job)}, and last made progress {idle:.1f} s ago:")
-        lines += _user_frames(report.stacks.get(worker, "") if report else "")
-    if len(lines) == 1:
-        lines.append("No worker is at a task: they are still starting, and importing the source's code.")
+        lines += _user_frames(report.stacks.get(worker, ""))
+    if not report.busy:
+        lines.append(
+            "No worker is at a task" + (": they are importing the source's code:" if report.stacks else ".")
+        )
+        lines += [frame for stack in report.stacks.values() for frame in _user_frames(stack)]
     return "\n".join(lines)
 
 
@@ -29,4 +34,5 @@ def _doing(order: Order, job: Job) -> str:
 def _user_frames(dump: str) -> list[str]:
     """The main thread's frames from faulthandler's dump, innermost last, without the worker's own loop."""
     frames = [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  File")]
-    return list(takewhile(lambda frame: "runtime/worker.py" not in frame, frames))[::-1]
+    frames = [frame for frame in frames if "<frozen importlib" not in frame]
+    return list(takewhile(lambda frame: "shmloader/runtime/" not in frame, frames))[::-1]

@@ -1,7 +1,6 @@
 """A worker process: do one order at a time, and report."""
 
 import contextlib
-import faulthandler
 import os
 import signal
 import sys
@@ -25,13 +24,12 @@ class Hello(NamedTuple):
     pid: int
 
 
-def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping, stacks: int) -> None:
+def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
     os.setpgid(0, 0)  # so that what the user's code starts can be killed with it
-    faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)  # works even while C code holds the GIL
     system.keep_heap_warm()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    executor = Executor(job, dice, ring.view(0, ring.size))
+    executor = Executor(job, dice, ring.whole())
     watcher = _Watcher(channel, executor)
     channel.send(Hello(os.getpid()))
     with contextlib.suppress(EOFError):
@@ -46,9 +44,7 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping, stacks: int) ->
 
 
 class _Watcher:
-    """Reports on a task that is slow, so that samples are not held up by a generator that blocks after
-    them.
-    """
+    """Reports on a slow task, so that a generator that blocks does not hold up the samples before that."""
 
     def __init__(self, channel: Channel, executor: Executor) -> None:
         self._channel, self._executor = channel, executor
