@@ -31,7 +31,9 @@ def reduce_array(array: Array) -> tuple[Any, ...]:
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return np.transpose, (array.T,)
     contiguous = array if array.flags.c_contiguous else array.copy()
-    return view_as, (pickle.PickleBuffer(bytes_of(np.asarray(contiguous)).data), array.dtype, array.shape)
+    # Not by a memoryview: Python crashes if it collects one that a PickleBuffer in the same cycle holds.
+    data: Any = bytes_of(np.asarray(contiguous))
+    return view_as, (pickle.PickleBuffer(data), array.dtype, array.shape)
 
 
 def _is_in_file(array: Array) -> bool:

@@ -16,6 +16,7 @@ import struct
 import sys
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -61,17 +62,12 @@ class _Notes:
 
 class _JobPickler(Pickler):
     def __init__(self, file: Any) -> None:
-        super().__init__(file, 5, self._keep_apart)
         self.buffers: list[memoryview] = []
+        super().__init__(file, 5, partial(_keep_apart, self.buffers))
         self.notes = _Notes()
         self.seen: list[Any] | None = None
         self._by_value: list[ModuleType] = []
         self._checked: set[str] = set()
-
-    def _keep_apart(self, buffer: pickle.PickleBuffer) -> bool:
-        if len(buffer.raw()) >= _LARGE_ARRAY:
-            self.buffers.append(buffer.raw())
-        return len(buffer.raw()) < _LARGE_ARRAY
 
     def reducer_override(self, value: Any) -> Any:
         if self.seen is not None:
@@ -199,6 +195,13 @@ def _stand_in_for(module: str) -> ModuleType:
     if package := module.rpartition(".")[0]:
         _stand_in_for(package)
     return sys.modules.setdefault(module, ModuleType(module))
+
+
+def _keep_apart(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    is_small = len(buffer.raw()) < _LARGE_ARRAY
+    if not is_small:
+        large.append(buffer.raw())
+    return is_small
 
 
 def _global_generator(name: str) -> Any:
