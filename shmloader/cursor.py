@@ -162,6 +162,7 @@ class Cursor:
 
     def begin(self) -> None:
         """Go to where the next loop starts."""
+        self._follow_samplers()
         self.open()
         if self.has_begun:
             self._leave_epoch()
@@ -171,6 +172,13 @@ class Cursor:
                 self._pass_end()
                 self._proceed()
             self.place.may_be_last = False
+
+    def _follow_samplers(self) -> None:
+        """A sampler's length may change between epochs. The plan needs it only to keep ranks in step."""
+        if self._settled and (setup := self._settled[0].with_samplers_measured()):
+            self._settled = setup, Epochs(setup.outline, setup.settings)
+            if setup.settings.shape.in_step and not self.is_closed:
+                self._drop_feed()
 
     def _leave_epoch(self) -> None:
         """After a `break`. What was read ahead still serves if no batch was left, or the stream goes on."""
@@ -188,7 +196,8 @@ class Cursor:
 
     def _pass_end(self) -> None:
         """Go past the end of an epoch, which is next in hand, or raise the error that is there instead."""
-        feed = self.open()
+        feed = self.feed
+        assert feed is not None
         end = feed.hand.popleft()[1]
         if isinstance(end, Failure):
             self._is_in_place = False
@@ -267,6 +276,8 @@ class Cursor:
 
     def count(self, is_in_loop: bool) -> int:
         """The batches of the epoch in progress, or else of the next."""
+        if not is_in_loop:
+            self._follow_samplers()
         epochs = self.epochs
         epochs.require_length()
         return epochs.length(self.place) if is_in_loop else epochs.next_length(self.place, self.has_begun)

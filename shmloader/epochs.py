@@ -7,7 +7,7 @@ stream, from which the caller cuts epochs by counting up to each one's goal.
 from dataclasses import replace
 
 from shmloader.plan.batcher import State
-from shmloader.plan.outline import Outline, Shards
+from shmloader.plan.outline import Outline, Shards, reads_once
 from shmloader.plan.settings import Settings
 from shmloader.plan.steps import Steps
 from shmloader.state import Place
@@ -44,7 +44,8 @@ class Epochs:
         """Whether the place's epoch has handed out all its batches, or None if only the plan can tell."""
         if self._shape.endless:
             return self.has_reached_goal(place)
-        if self._shape.rolls or self.steps.unknown_because():
+        # A sampler's length is not trusted with this: were it short, a resume would lose samples.
+        if self._shape.rolls or self.steps.unknown_because() or reads_once(self._outline):
             return None
         return place.index >= self.steps.in_epoch(place.epoch)
 

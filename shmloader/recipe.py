@@ -1,5 +1,6 @@
 """Check a loader's options, and divide them into what the plan needs and what the workers need."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +29,22 @@ class Setup:
     job: Job
     outline: outline.Outline
     settings: Settings
+
+    def with_samplers_measured(self) -> "Setup | None":
+        """The setup for the lengths that the samplers have now, if any has changed."""
+        changed = {
+            part.source: size
+            for part in self.outline.parts()
+            if isinstance(part, outline.Items) and part.sampled and part.size is not None
+            if (size := len(self.job.sources[part.source])) != part.size
+        }
+        if not changed:
+            return None
+        whole = copy.deepcopy(self.outline)
+        for part in whole.parts():
+            if isinstance(part, outline.Items):
+                part.size = changed.get(part.source, part.size)
+        return replace(self, outline=whole)
 
 
 class Recipe:
@@ -68,6 +85,8 @@ class Recipe:
     def setup(self) -> Setup:
         rank, world_size, even = ranks.resolve(self._partition)
         shape = replace(self._settings.shape, world_size=world_size, even=even)
+        if shape.in_step and shape.counts_by_length:
+            shape = replace(shape, ordered=True)  # each rank must foresee the others' batches
         settings = replace(
             self._settings,
             shape=shape,
@@ -76,7 +95,7 @@ class Recipe:
             cores=limits.cores(),
             memory=limits.ring_limit(self._memory),
         )
-        source, buckets = self.source, self._buckets
+        source, buckets = self.source.for_workers(), self._buckets
         given = buckets.lengths if buckets else None
         if buckets and callable(buckets.by) and given is None:
             source = source.then(Step("Buckets", buckets.by))

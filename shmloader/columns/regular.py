@@ -59,30 +59,30 @@ def shape_error(names: Names, one: Sequence[int], other: Sequence[int]) -> Sampl
 
 
 def _field(values: Sequence[Any], names: Names) -> Field:
-    arrays = [_as_array(value, names) for value in values]
-    odd = [value for value, array in zip(values, arrays, strict=True) if array is None]
-    numeric = [(value, array) for value, array in zip(values, arrays, strict=True) if array is not None]
-    filled = [array for value, array in numeric if not (type(value) is list and not value)]
-    if odd and (not filled or all(type(value) is list for value in values)):
-        return list(values)
-    if odd:
+    arrays = [_as_array(value, names) for value in values if not _is_empty_list(value)]
+    filled = [array for array in arrays if array is not None]
+    if len(filled) < len(arrays):
+        if not filled or all(type(value) is list for value in values):
+            return list(values)
+        odd = next(value for value in values if _as_array(value, names) is None)
         raise SampleError(
-            f"{describe(names)} is a number or an array in one sample, and "
-            f"{odd[0]!r:.60} in another. {_OR_COLLATE}"
+            f"{describe(names)} is a number or an array in one sample, and {odd!r:.60} in another. "
+            f"{_OR_COLLATE}"
         )
     if not filled:
         return Column.of_array(np.empty((len(values), 0), np.int64))
     dtype, model = _promoted(filled, names), filled[0]
-    # An empty list takes its neighbours' dtype and trailing shape.
-    empty = np.empty((0, *model.shape[1:]), dtype)
-    rows = [
-        empty if type(value) is list and not value else _exactly(array, dtype, names)
-        for value, array in numeric
-    ]
+    empty = np.empty((0, *model.shape[1:]), dtype)  # it takes its neighbours' dtype and trailing shape
+    cast = (_exactly(array, dtype, names) for array in filled)
+    rows = [empty if _is_empty_list(value) else next(cast) for value in values]
     for row in rows:
         if row.ndim != model.ndim:
             raise shape_error(names, model.shape, row.shape)
     return Column.of_rows(dtype, [row.tobytes() for row in rows], [row.shape for row in rows])
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value
 
 
 def _as_array(value: Any, names: Names) -> Array | None:
@@ -106,12 +106,12 @@ def _python_array(value: Any, names: Names) -> Array | None:
             return np.array(value)
         if kinds == {int} and (ints := np.array(value)).dtype.kind == "i":
             return ints
-        items = []
+        arrays: list[Array] = []
         for item in value:
-            items.append(_as_array(list(item) if type(item) is tuple else item, names))
-            if items[-1] is None or items[-1].shape != items[0].shape:  # type: ignore[union-attr]
+            row = _as_array(list(item) if type(item) is tuple else item, names)
+            if row is None or (arrays and row.shape != arrays[0].shape):
                 return None
-        arrays = [item for item in items if item is not None]
+            arrays.append(row)
         dtype = _promoted(arrays, names)
         return np.stack([_exactly(array, dtype, names) for array in arrays])
     array = np.array(value)
@@ -123,15 +123,12 @@ def _python_array(value: Any, names: Names) -> Array | None:
 
 
 def _promoted(arrays: Sequence[Array], names: Names) -> np.dtype[Any]:
-    dtypes = list(
-        {(array.dtype, tensors.widened_from(array.dtype)): array.dtype for array in arrays}.values()
-    )
+    # A dtype that was widened from torch's equals the plain one, but must not pass for it.
+    dtypes = [dtype for dtype, _ in dict.fromkeys((a.dtype, tensors.widened_from(a.dtype)) for a in arrays)]
     if len(dtypes) == 1:
         return dtypes[0]
-    if (
-        len({"number" if dtype.kind in "biufc" else dtype.kind for dtype in dtypes}) > 1
-        or dtypes[0].kind == "V"
-    ):
+    kinds = {"number" if dtype.kind in "biufc" else dtype.kind for dtype in dtypes}
+    if len(kinds) > 1 or kinds == {"V"}:
         raise SampleError(
             f"{describe(names)} is {dtypes[0]} in one sample and {dtypes[1]} in another. {_OR_COLLATE}"
         )

@@ -59,8 +59,9 @@ class Indices(_Counted):
 
 
 class Stretches(_Counted):
-    """A row for each chunk, or part of one, in the rank's share: its first sample's index, and as its size
-    their number.
+    """A row for each chunk, or part of one, in the rank's share.
+
+    It holds the first sample's index, and as its size, the number of samples.
     """
 
     def __init__(self, run: Pass, outline: Chunks, position: Position) -> None:
@@ -103,11 +104,8 @@ class Sampled(Stream):
                 if not self._drawn and not self._is_as_saved(output):
                     return self._end(Failure.of(ConfigError(_OTHER_ORDER)))
                 world_size = context.shape.world_size
-                self._emit(
-                    index_rows(
-                        self._outline, output[(self._run.rank - self._drawn) % world_size :: world_size]
-                    )
-                )
+                first_own = (self._run.rank - self._drawn) % world_size
+                self._emit(index_rows(self._outline, output[first_own::world_size]))
                 self._drawn += len(output)
             if result.ended:
                 return self._end()

@@ -49,10 +49,7 @@ class Screen(Stream):
             self._skipped += 1
             context.notices.append((self._run.epoch, failure))
         elif failure.skippable and allowed:
-            self._end(
-                replace(
-                    failure, where=f"after skip_errors={allowed} was used up, {failure.where}".strip(", ")
-                )
-            )
+            where = f"after skip_errors={allowed} was used up, {failure.where}"
+            self._end(replace(failure, where=where.strip(", ")))
         else:
             self._end(failure)

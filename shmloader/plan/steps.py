@@ -15,6 +15,9 @@ from shmloader.plan.outline import Outline, Shards
 from shmloader.plan.pipeline import is_foreseeable
 from shmloader.plan.settings import Settings
 
+_DRY_ROWS = 1 << 16
+"""How many rows a dry run plans at a time."""
+
 
 class Steps:
     def __init__(self, outline: Outline, settings: Settings) -> None:
@@ -30,11 +33,9 @@ class Steps:
             return "skip_errors may leave samples out"
         if self._shape.starved:
             return "WhenStarved adds batches"
-        if (
-            self._shape.buckets
-            and self._shape.counts_by_length
-            and not is_foreseeable(self._outline, self._settings)
-        ):
+        if self._shape.counts_by_length and not self._shape.ordered:
+            return "with ordered=False, these buckets' batches depend on timing"
+        if self._shape.counts_by_length and not is_foreseeable(self._outline, self._settings):
             return "these buckets depend on lengths that are not known in advance (see `lengths` of Buckets)"
         return None
 
@@ -90,13 +91,13 @@ class Steps:
         if batches and is_foreseeable(self._outline, self._settings):
             batcher = Batcher(Context(self._settings, dry=True), self._outline, {"pass": start}, self.quota)
             left = batches
-            for cut in _cuts(batcher, past_ends=shape.rolls):
+            for cut in _cuts(batcher, min(batches * shape.rows, _DRY_ROWS), past_ends=shape.rolls):
                 if left <= len(cut):
                     return cut.bookmark.after(cut.first + left)
                 left -= len(cut)
-        if shape.even or shape.endless or self.unknown_because() or shape.rolls:
-            return {"pass": start, "skip": batches}
-        return {"pass": start, "skip": min(batches, self.in_epoch(start))}
+        if not (shape.endless or shape.rolls or self.unknown_because()):
+            batches = min(batches, self.in_epoch(start))  # with even=False, this rank may have fewer
+        return {"pass": start, "skip": batches}
 
     def _samples_of_all(self) -> int:
         return sum(map(self.samples, range(self._shape.world_size)))
@@ -120,6 +121,8 @@ class Steps:
         steps, fewest_rows = max(map(len, each)), min(int(sizes.sum()) for sizes in each)
         if shape.last_batch == "drop" and (not shape.has_token_budget or fewest_rows < steps):
             return Quota(min(map(len, each)), {})
+        if shape.last_batch == "error" and not shape.has_token_budget:
+            self._refuse_short_batches(each, steps)
         fills = shape.last_batch == "fill" and not shape.has_token_budget and fewest_rows
         if fewest_rows < steps and not fills:
             raise ConfigError(
@@ -128,6 +131,14 @@ class Steps:
                 "(which needs a sample for each rank), or partition=Partition(even=False)."
             )
         return Quota(steps, _splits(each[self._settings.rank], steps))
+
+    def _refuse_short_batches(self, each: list[Ints], steps: int) -> None:
+        """On every rank and at once: an error on one alone would leave the others waiting for it."""
+        if any(len(sizes) < steps or (sizes < self._shape.rows).any() for sizes in each):
+            raise ConfigError(
+                f"the ranks' shares do not make equally many full batches of {self._shape.rows}, and "
+                'last_batch="error". Choose "keep", "drop", "fill" or "roll".'
+            )
 
 
 def _splits(sizes: Ints, steps: int) -> dict[int, int]:
@@ -146,11 +157,11 @@ def _splits(sizes: Ints, steps: int) -> dict[int, int]:
     return splits
 
 
-def _cuts(batcher: Batcher, past_ends: bool = False) -> Iterator[Batches]:
+def _cuts(batcher: Batcher, rows: int = _DRY_ROWS, past_ends: bool = False) -> Iterator[Batches]:
     """The batches of a dry run, up to the end of the first epoch unless `past_ends`."""
     while True:
-        batcher.rows.pump(batcher.want() + (1 << 16))
-        cut = batcher.take(1 << 16)
+        batcher.rows.pump(batcher.want() + rows)
+        cut = batcher.take(rows)
         if isinstance(cut, Batches):
             yield cut
         elif cut is not None and not (past_ends and isinstance(cut, EpochEnd)):

@@ -9,6 +9,7 @@ from typing import Any
 from shmloader.errors import ConfigError
 from shmloader.sources.generators import Generated, Live, from_generator
 from shmloader.sources.indexed import from_arrays, from_chunks, from_sequence
+from shmloader.sources.pytorch import from_iterable_dataset
 from shmloader.sources.source import Source
 
 
@@ -27,10 +28,12 @@ def as_source(thing: Any) -> Source:
         raise ConfigError("to read several sources, combine them with mix(sources)")
     if isinstance(thing, Mapping) or _is_array(thing) or _is_tuple_of_fields(thing):
         return from_arrays(thing)
+    if _is_iterable_dataset(thing):
+        return from_iterable_dataset(thing)
     if isinstance(thing, Iterator):
         return Generated(Live(thing))
     indexable = hasattr(thing, "__getitem__") or hasattr(thing, "__getitems__")
-    if indexable and isinstance(thing, Sized) and not _is_iterable_dataset(thing):
+    if indexable and isinstance(thing, Sized):
         return from_sequence(thing)
     if isinstance(thing, Iterable) and not isinstance(thing, type):
         return Generated(partial(iter, thing))
@@ -53,6 +56,5 @@ def _is_tuple_of_fields(thing: Any) -> bool:
 
 
 def _is_iterable_dataset(thing: Any) -> bool:
-    """PyTorch's has a `__getitem__` that only raises."""
     data = sys.modules.get("torch.utils.data")
     return data is not None and isinstance(thing, data.IterableDataset)

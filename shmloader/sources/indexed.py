@@ -97,8 +97,8 @@ class InSequence(Source):
     def __repr__(self) -> str:
         return f"from_sequence(<{type(self.data).__name__} of {len(self.data)}>)"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InSequence, (self.data,)  # the sampler stays in the caller
+    def for_workers(self) -> Source:
+        return _SamplerStaysHere(self.data, self.sampler)
 
     def _describe(
         self, number: int, parts: list[Source], length_fields: Sequence[str] | None
@@ -120,6 +120,11 @@ class InSequence(Source):
 
     def locate(self, shard: int | None, position: int) -> str:
         return f"at index {position}"
+
+
+class _SamplerStaysHere(InSequence):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InSequence, (self.data,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,7 @@
 """Several sources as one."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shmloader import checks
@@ -19,6 +19,9 @@ class Mixed(Source):
 
     def __repr__(self) -> str:
         return f"mix({list(self.sources)}, weights={self.weights}, stop={self.stop!r})"
+
+    def for_workers(self) -> Source:
+        return replace(self, sources=tuple(source.for_workers() for source in self.sources))
 
     def _describe(
         self, number: int, parts: list[Source], length_fields: Sequence[str] | None

@@ -48,6 +48,10 @@ class Source(ABC):
         checks.function(f"{step.kind}'s argument", step.fn)
         return Mapped(self, (step,))
 
+    def for_workers(self) -> "Source":
+        """The same source, whose pickle leaves out what only the caller uses."""
+        return self
+
     def describe(self, parts: list["Source"], length_fields: Sequence[str] | None) -> outline.Outline:
         """Describe this source to the plan, and add it and all that it is made of to `parts`."""
         parts.append(self)
@@ -78,6 +82,9 @@ class Mapped(Source):
     def then(self, step: Step) -> Source:
         checks.function(f"{step.kind}'s argument", step.fn)
         return Mapped(self.parent, (*self.steps, step))
+
+    def for_workers(self) -> Source:
+        return Mapped(self.parent.for_workers(), self.steps)
 
     def _describe(
         self, number: int, parts: list[Source], length_fields: Sequence[str] | None
