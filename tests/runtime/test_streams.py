@@ -1,0 +1,47 @@
+"""Streams that other loaders get wrong, or spin on."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import shmloader as sl
+
+pytestmark = pytest.mark.usefixtures("nothing_left")
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_one_short_batch_is_dropped_and_an_empty_shard_is_harmless(workers):
+    source = sl.from_generator(lambda shard: shard, [range(39), range(0), range(39, 78), range(78, 103)])
+    with sl.Loader(source, batch_size=10, last_batch="drop", num_workers=workers) as loader:
+        batches = list(loader)
+    assert len(batches) == 10 and len(np.unique(batches)) == 100
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        sl.from_generator(lambda: iter(())),
+        sl.from_sequence(range(50)).filter(lambda x: False),
+        sl.mix([sl.from_sequence(range(5)), sl.from_generator(lambda: ())], [1, 1], stop="never"),
+    ],
+    ids=["empty", "filtered", "mixed"],
+)
+def test_repeating_nothing_is_an_error_and_not_a_spin(source):
+    with (
+        sl.Loader(source, batch_size=2, batches_per_epoch=50, num_workers=1, timeout=20) as loader,
+        pytest.raises(sl.LoaderError) as caught,
+    ):
+        list(loader)
+    assert not isinstance(caught.value, sl.LoaderTimeout)
+
+
+def test_an_error_in_the_next_epoch_waits_for_it(tmp_path):
+    def read():
+        (tmp_path / "once").touch(exist_ok=False)
+        yield from range(5)
+
+    with sl.Loader(read, num_workers=1) as loader:
+        assert list(loader) == list(range(5))
+        with pytest.raises(FileExistsError):
+            list(itertools.islice(loader, 1))
