@@ -1,9 +1,8 @@
 """Name the one stage that limits the rate, and say what would raise it."""
 
-import math
 from dataclasses import dataclass
 
-from shmloader.plan.autoscale import useful_workers
+from shmloader.plan.autoscale import enough_for, useful_workers
 from shmloader.plan.governor import lanes_of
 from shmloader.plan.messages import Report
 from shmloader.plan.outline import Shards
@@ -64,7 +63,7 @@ def diagnose(stages: list[Measured], report: Report, settings: Settings) -> Bott
 
 
 def _for_the_caller(work: Tally, step: float, settings: Settings) -> str:
-    enough = math.ceil(work.own_seconds / step + 0.25)
+    enough = enough_for(work.own_seconds / step)
     remedy = "The loader keeps ahead of your loop, so a higher `num_workers` cannot help."
     if settings.workers and settings.workers > enough:
         return f'{remedy} `num_workers={enough}` or "auto" would do.'

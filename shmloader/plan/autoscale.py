@@ -2,7 +2,7 @@
 
 While the caller lacks batches and all workers are busy, the count doubles, up to what would keep the
 cores busy. While batches wait for the caller, it falls to what the caller's pace needs. Two memories
-keep it from going to and fro: a ceiling where growing did not help, and a reserve where shrinking hurt.
+keep it from going to and fro: a ceiling where growing did not help, and a floor where shrinking hurt.
 """
 
 import math
@@ -41,6 +41,16 @@ class _Level(NamedTuple):
     cost: float
 
 
+class _Shrunk(NamedTuple):
+    workers: int
+    need: float
+
+
+def enough_for(need: float) -> int:
+    """The count for a caller that keeps so many workers busy."""
+    return math.ceil(need + 0.25)
+
+
 def most_workers(cores: int) -> int:
     """Even for work that only waits. Each takes a process, and one of the coordinator's descriptors."""
     return max(64, 4 * cores)
@@ -71,9 +81,8 @@ class Autoscaler:
         self._retry_in, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
         self._lower: list[tuple[float, int]] = []
         """The latest readings that asked for fewer workers: their seconds, and how many."""
-        self._shrunk_for: float | None = None
-        self._has_regrown = False
-        self._reserve = 0
+        self._shrunk: _Shrunk | None = None
+        self._floor = 1
 
     def expect(self, lanes: int, work: Tally) -> None:
         """So many generators can be open at once, and this is what the work looks like."""
@@ -110,21 +119,19 @@ class Autoscaler:
         return min(self.fitting, self.ceiling.workers) if self.ceiling else self.fitting
 
     def _enough(self, need: float) -> int:
-        """For a caller that keeps so many workers busy."""
-        if self._shrunk_for is None or not _is_near(need, self._shrunk_for):
-            return math.ceil(need + 0.25)
-        more = math.ceil(need / 8) if self._has_regrown else 0
-        return math.ceil(need + 0.25) + self._reserve + more
+        is_as_before = self._shrunk and _is_near(need, self._shrunk.need)
+        return max(enough_for(need), self._floor if is_as_before else 1)
 
     def _grown(self, reading: Reading, need: float | None, useful: int) -> int:
         doubled = self.workers + round(self.workers * reading.movable + 0.25)
-        asked = doubled if need is None else max(math.ceil(need + 0.25), self.workers + 1)
+        asked = doubled if need is None else max(enough_for(need), self.workers + 1)
         return max(min(doubled, asked, useful, self._most()), self.workers)
 
     def _move(self, wanted: int, reading: Reading, need: float | None) -> None:
         if wanted >= self.workers:
             self._lower.clear()
-            self._has_regrown |= wanted > self.workers
+            if wanted > self.workers and self._shrunk:
+                self._floor = self._shrunk.workers + math.ceil(self._shrunk.need / 8)
             if wanted > max(self.workers, self._cores):
                 self._trial = _Level(self.workers, reading.rate, reading.cost.own_seconds)
             self.workers = wanted
@@ -135,8 +142,9 @@ class Autoscaler:
         self.workers = max(workers for _, workers in self._lower)
         self._lower.clear()
         if self._is_fed and need is not None:
-            self._reserve = max(self._enough(need) - math.ceil(need + 0.25), 0)
-            self._shrunk_for, self._has_regrown = need, False
+            if not (self._shrunk and _is_near(need, self._shrunk.need)):
+                self._floor = 1
+            self._shrunk = _Shrunk(self.workers, need)
 
     def _has_helped(self, before: _Level, reading: Reading) -> bool:
         """Judge the last growth, and take it back if two readings speak against it."""

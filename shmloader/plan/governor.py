@@ -36,6 +36,11 @@ class Governor:
         if scheduler.has_unopened():
             scheduler.target = self._autoscaler.place()
 
+    def samples_wanted(self) -> int:
+        """The lookahead that has the first shards read a second time before the others open."""
+        is_free = self._scheduler.is_sampling and self._context.settings.prefetch_samples is None
+        return 4 * sum(self._lanes.values()) if is_free and not self._live else 0
+
     def held_back_by(self) -> str:
         """Why the count does not grow although the work might use more, if so."""
         autoscaler = self._autoscaler
@@ -114,7 +119,8 @@ def _first_impression(pace: Pace) -> Tally | None:
     Opening computes, in imports and page faults, so it counts only where it waits more than the rest.
     """
     whole, later = pace.tally, pace.tally - pace.opening
-    if later.seconds < 0.005 and whole.tasks < 8:
+    plainly_waits = whole.asleep_seconds > max(10 * whole.cpu_seconds, 0.015)
+    if not plainly_waits and later.seconds < 0.005 and whole.tasks < 8:
         return None
     waiting = [work for work in (whole, later) if work.asleep_seconds > 0.002]
     return max(waiting, key=lambda work: work.asleep_seconds / work.own_seconds, default=Tally(cpu_seconds=1))

@@ -72,7 +72,7 @@ class Plan:
                 self.scheduler.abandon_all()
                 self._outbox.clear()
                 self._gauge.dropped_all()
-                self.context.notices.clear()
+                self._keep_only_warnings()
                 self._serial, self._queued, self._starving = serial, 0, False
                 self._batcher = Batcher(self.context, self._outline, state, self._steps.quota)
                 self._reserve = Reserve(self._shape.starved, self._shape) if self._shape.starved else None
@@ -159,6 +159,7 @@ class Plan:
     def _cut(self) -> None:
         """Cut batches while their queue has room, and keep the queue of samples full."""
         lookahead, most_queued = self.queues.samples(), self.queues.batches()
+        lookahead = max(lookahead, self._governor.samples_wanted()) if self._governor else lookahead
         group = self.queues.group(most_queued)
         batcher, pumped = self._batcher, False
         while batcher and batcher is self._batcher:
@@ -208,6 +209,13 @@ class Plan:
                 self._gauge.delivered(delivery.real)
             if self._reserve and delivery.bookmark:
                 self._reserve.sent(batches.rows[: int(batches.real[0])])
+
+    def _keep_only_warnings(self) -> None:
+        """Each is raised only once, so it must outlast the stream that raised it."""
+        notices = self.context.notices
+        warnings = [(0, content) for _, content in notices if isinstance(content, str)]
+        notices.clear()
+        notices.extend(warnings)
 
     def _send_notices(self, epoch: float) -> None:
         notices = self.context.notices
