@@ -14,6 +14,8 @@ DRY = 0.1
 """The caller lacks batches if none was ready for this share of the time."""
 _CALM_SECONDS = 1.0
 """A reason to shrink must hold for this long, and for two readings."""
+_SLOW_SECONDS = 1.0
+"""Where tasks are so long that a reading takes this, the count quadruples."""
 _FIRST_RETRY_SECONDS = 30.0
 
 
@@ -75,6 +77,8 @@ class Autoscaler:
         """How many workers generators should be spread over as they open."""
         self._is_fed = False
         self._step: float | None = None
+        self._need: float | None = None
+        """How many workers the caller would keep busy if it never waited."""
         self._trial: _Level | None = None
         """Where the last growth began, until it has proved itself."""
         self._doubted = False
@@ -91,14 +95,15 @@ class Autoscaler:
     def place(self) -> int:
         """The count when generators are about to open. They cannot move, so it must be right at once."""
         if not self._is_fed:
-            self.workers = max(self.workers, min(self._hosts, self._most()))
+            asked = self._hosts if self._need is None else 2 * self._enough(self._need)
+            self._grow_to(min(self._hosts, asked, self._most()))
         return self.workers
 
     def review(self, reading: Reading) -> int:
         self._step = reading.step or self._step
         self._is_fed = reading.dry < DRY
         self._age_ceiling(reading)
-        need = reading.cost.own_seconds / self._step if self._step else None
+        self._need = need = reading.cost.own_seconds / self._step if self._step else None
         useful = useful_workers(reading.cost, self._cores)
         is_excessive = self.workers > useful_workers(reading.cost, self._cores, leniency=3)
         wanted = useful if is_excessive else self.workers
@@ -111,8 +116,8 @@ class Autoscaler:
             busy = self.workers * (1 - reading.idle)
             wanted = min(wanted, max(math.ceil(2 * busy), self._cores, self._hosts))
         elif reading.idle < 0.25 and self.workers < useful:
-            wanted = self._grown(reading, need, useful)
-        self._move(min(wanted, self.fitting), reading, need)
+            wanted = self._grown(reading, useful)
+        self._move(min(wanted, self.fitting), reading)
         return self.workers
 
     def _most(self) -> int:
@@ -122,26 +127,30 @@ class Autoscaler:
         is_as_before = self._shrunk and _is_near(need, self._shrunk.need)
         return max(enough_for(need), self._floor if is_as_before else 1)
 
-    def _grown(self, reading: Reading, need: float | None, useful: int) -> int:
-        doubled = self.workers + round(self.workers * reading.movable + 0.25)
-        asked = doubled if need is None else max(enough_for(need), self.workers + 1)
-        return max(min(doubled, asked, useful, self._most()), self.workers)
+    def _grown(self, reading: Reading, useful: int) -> int:
+        stride = 3 if reading.seconds > _SLOW_SECONDS else 1
+        most = self.workers + round(stride * self.workers * reading.movable + 0.25)
+        asked = most if self._need is None else max(enough_for(self._need), self.workers + 1)
+        return max(min(most, asked, useful, self._most()), self.workers)
 
-    def _move(self, wanted: int, reading: Reading, need: float | None) -> None:
+    def _grow_to(self, workers: int) -> None:
+        if workers > self.workers and self._shrunk:
+            self._floor = self._shrunk.workers + math.ceil(self._shrunk.need / 8)
+        self.workers = max(workers, self.workers)
+
+    def _move(self, wanted: int, reading: Reading) -> None:
         if wanted >= self.workers:
             self._lower.clear()
-            if wanted > self.workers and self._shrunk:
-                self._floor = self._shrunk.workers + math.ceil(self._shrunk.need / 8)
             if wanted > max(self.workers, self._cores):
                 self._trial = _Level(self.workers, reading.rate, reading.cost.own_seconds)
-            self.workers = wanted
+            self._grow_to(wanted)
             return
         self._lower.append((reading.seconds, wanted))
         if len(self._lower) < 2 or sum(seconds for seconds, _ in self._lower) < _CALM_SECONDS:
             return
         self.workers = max(workers for _, workers in self._lower)
         self._lower.clear()
-        if self._is_fed and need is not None:
+        if self._is_fed and (need := self._need) is not None:
             if not (self._shrunk and _is_near(need, self._shrunk.need)):
                 self._floor = 1
             self._shrunk = _Shrunk(self.workers, need)

@@ -81,7 +81,7 @@ class Simulation:
         cpu, asleep = np.multiply(self.costs.get(type(order), FREE), max(result.consumed, 1))
         if isinstance(order, Read) and order.start == 0:
             cpu, asleep = cpu + self.opening[0], asleep + self.opening[1]
-        crowding = len(self.plan.scheduler.busy()) * cpu / (cpu + asleep) / CORES
+        crowding = len(self.plan.scheduler.busy()) * cpu / (cpu + asleep) / self.plan.context.settings.cores
         result.cpu_seconds, result.queued_seconds = cpu, (cpu + asleep) * max(crowding - 1, 0)
         result.seconds, result.resident = cpu + asleep + result.queued_seconds, WORKER_BYTES
 
@@ -153,6 +153,22 @@ def test_a_slow_caller_keeps_its_need_and_never_waits():
         simulation.run(1)
         counts.add(simulation.workers)
     assert (counts, simulation.waited) == ({5}, pytest.approx(waited))
+
+
+def test_short_shards_for_a_slow_caller_settle():
+    source = sl.from_generator(lambda shard: range(shard, shard + 10), shards=2000)
+    simulation, counts = Simulation(source, read=WAITS, step=0.09), []
+    for _ in range(100):
+        simulation.run(1)
+        counts.append(simulation.workers)
+    assert max(counts[20:]) <= 12
+    assert set(counts[70:]) == {6}
+
+
+def test_waits_of_seconds_do_not_take_minutes_to_learn():
+    simulation = Simulation(mapped(), transform=(0.001, 2))
+    simulation.run(20)
+    assert simulation.workers == 64
 
 
 @pytest.mark.parametrize("source", [mapped(), endless(16)], ids=["map", "shards"])
