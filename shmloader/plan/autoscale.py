@@ -90,7 +90,9 @@ class Autoscaler:
 
     def expect(self, lanes: int, work: Tally) -> None:
         """So many generators can be open at once, and this is what the work looks like."""
-        self._hosts = min(lanes, useful_workers(work, self._cores))
+        self._hosts = hosts = min(lanes, useful_workers(work, self._cores))
+        if hosts > self._cores:  # they are read in turn, so the worker with the most sets the pace
+            self._hosts = math.ceil(lanes / (lanes // hosts))
 
     def place(self) -> int:
         """The count when generators are about to open. They cannot move, so it must be right at once."""
@@ -105,7 +107,7 @@ class Autoscaler:
         self._age_ceiling(reading)
         self._need = need = reading.cost.own_seconds / self._step if self._step else None
         useful = useful_workers(reading.cost, self._cores)
-        is_excessive = self.workers > useful_workers(reading.cost, self._cores, leniency=3)
+        is_excessive = self.workers > max(useful_workers(reading.cost, self._cores, leniency=3), self._hosts)
         wanted = useful if is_excessive else self.workers
         if self._is_fed:
             self._trial = None

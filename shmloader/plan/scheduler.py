@@ -105,7 +105,7 @@ class Scheduler:
         self.is_sampling = False
         """Whether open generators go before new ones, to show how many workers those will need."""
         self.idle = 0
-        """How many workers the last `dispatch` had no task for."""
+        """How many of the `target` workers the last `dispatch` had no task for."""
         self.restarts = 0
         self.commands: list[Command] = []
         self._slots, self._task_timeout, self._keep_stand_in = slots, task_timeout, keep_stand_in
@@ -191,7 +191,7 @@ class Scheduler:
         for worker in sorted(idle, key=lambda worker: len(worker.handles)):
             if worker.queue or worker.closed or self._assembling or self._floating or self._opening:
                 self._occupy(worker, self._queues_for(worker, now), now)
-        self.idle = sum(not worker.task and not worker.stand_in for worker in idle)
+        self.idle = sum(not worker.task for worker in self._regulars()[: self.target])
         others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
         if not self.caller.task and not others_first:
             self._occupy(self.caller, [self.caller.queue], now)

@@ -105,6 +105,21 @@ def test_endless_shards_that_wait_get_a_worker_each(opening):
     assert simulation.run(3) > 0.9 * 16 / sum(WAITS)
 
 
+def test_shards_that_half_wait_are_spread_evenly():
+    simulation = Simulation(endless(16), read=(0.02, 0.08))
+    simulation.run(3)
+    assert [len(worker.handles) for worker in simulation.plan.scheduler.workers.values()] == [1] * 16
+
+
+def test_workers_that_stay_only_for_their_shards_do_not_hide_a_shortage():
+    simulation = Simulation(endless(16).map(abs), read=(0.0001, 0.002), transform=COMPUTES)
+    simulation.run(8)
+    assert (simulation.workers, simulation.plan.scheduler.target) == (16, CORES)
+    simulation.costs[Transform] = (0.0005, 0.2)
+    simulation.run(8)
+    assert simulation.workers == 64
+
+
 def test_endless_shards_that_compute_share_the_cores_evenly():
     simulation = Simulation(endless(16), read=COMPUTES)
     simulation.run(3)
