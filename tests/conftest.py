@@ -1,8 +1,17 @@
+import compileall
 import gc
+from pathlib import Path
 
 import psutil
 import pytest
 from support.processes import Scripts, descendants
+
+import shmloader
+
+
+def pytest_sessionstart():
+    """Where no bytecode is written, the interpreter of every loader would compile the package anew."""
+    compileall.compile_dir(Path(shmloader.__file__).parent, quiet=2)
 
 
 @pytest.fixture

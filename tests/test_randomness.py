@@ -72,24 +72,28 @@ def test_generators_at_the_top_of_modules(scripts):
         RNG, TABLE = np.random.default_rng(0), {"flip": np.random.RandomState(0)}
 
         class Crop:
+            __slots__ = ("own",)
             rng = np.random.default_rng()
 
+        CROP = Crop()
+        CROP.own = np.random.default_rng(0)
+
         def augment(_):
-            return [RNG.random(), TABLE["flip"].rand(), Crop.rng.random(), noise()]
+            return [RNG.random(), TABLE["flip"].rand(), Crop.rng.random(), CROP.own.random(), noise()]
         """,
     )
     scripts.run("""
-        from augment import augment
+        from augment import RNG as SHARED, augment
 
         RNG = np.random.default_rng()
 
         def draws(**options):
-            source = sl.from_sequence(range(50)).map(lambda i: [*augment(i), RNG.random()])
+            source = sl.from_sequence(range(50)).map(lambda i: [*augment(i), RNG.random(), SHARED.random()])
             with sl.Loader(source, batch_size=50, **options) as loader:
                 return np.array([*loader, *loader])
 
         inline = draws(num_workers=0)
-        assert len(np.unique(inline)) == 500
+        assert len(np.unique(inline)) == 700
         assert (draws(num_workers=2) == inline).all()
         assert (draws(num_workers=2, start_method="fork") == inline).all()
     """)

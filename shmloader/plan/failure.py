@@ -1,6 +1,7 @@
 """An error on its way to the caller, in its place in the stream."""
 
 import contextlib
+import os
 import pickle
 import traceback
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 from shmloader.columns import pickling
 from shmloader.errors import ConfigError, LoaderError, WorkerError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Origin(NamedTuple):
@@ -33,7 +36,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, origin: Origin | None = None, where: str = "") -> "Failure":
-        trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+        trace = _trace(error) if error.__traceback__ else ""
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
             # Raised as it is, it would end the caller's loop or program as if all were well.
             kind = RuntimeError if isinstance(error, StopIteration) else WorkerError
@@ -75,6 +78,18 @@ class Failure:
         return error
 
 
+def is_ours(file: str) -> bool:
+    """Whether a frame is the loader's own. Those that only lead to the user's code are not shown."""
+    return file.startswith((_PACKAGE, "<shmloader"))
+
+
+def _trace(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+
+
 def _pickle(error: Exception) -> bytes:
     """The exception as its own type, even if it takes special arguments or holds what cannot be sent."""
     with contextlib.suppress(Exception):
@@ -83,7 +98,8 @@ def _pickle(error: Exception) -> bytes:
             return data
     with contextlib.suppress(Exception):
         attributes = {name: _sendable(value) for name, value in vars(error).items()}
-        return pickling.dumps(_Rebuilt(type(error), tuple(map(_sendable, error.args)), attributes))
+        args = _built_in(type(error)).__reduce__(error)[1]  # unlike `args`, these have an OSError's file
+        return pickling.dumps(_Rebuilt(type(error), tuple(map(_sendable, args)), attributes))
     return b""
 
 
@@ -104,8 +120,12 @@ class _Rebuilt(NamedTuple):
         return _rebuild, tuple(self)
 
 
+def _built_in(kind: type[BaseException]) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind)
-    BaseException.__init__(error, *args)
+    _built_in(kind).__init__(error, *args)
     vars(error).update(attributes)
     return error

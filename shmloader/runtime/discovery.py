@@ -1,11 +1,13 @@
 """Find the random generators at the top of the user's modules, which no pickle shows."""
 
+import contextlib
 import gc
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from shmloader.randomness import global_generators, is_generator
@@ -48,8 +50,8 @@ def generators_in(modules: Iterable[str]) -> dict[str, Any]:
 def _members(value: Any) -> Iterator[tuple[Any, Any]]:
     kind = type(value)
     members: Any = ()
-    if kind in (list, tuple):
-        members = enumerate(value[:_WIDTH])
+    if kind is list or issubclass(kind, tuple):
+        members = enumerate(islice(value, _WIDTH))
     elif kind is dict:
         members = value.items() if len(value) <= _WIDTH else ()
     elif kind is FunctionType:
@@ -60,10 +62,19 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
     elif kind is MethodType or kind.__name__ in ("builtin_function_or_method", "method"):
         members = [("self", value.__self__)] if type(value.__self__) is not ModuleType else ()
     elif kind is not ModuleType and kind.__module__.partition(".")[0] not in _OPAQUE:
-        try:
-            # Not `vars`, which would wake lazy proxies.
-            attributes = object.__getattribute__(value, "__dict__")
-        except (AttributeError, TypeError):
-            attributes = {}
+        attributes = _attributes(value)
         members = attributes.items() if len(attributes) <= _WIDTH else ()
     yield from list(members)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Not by `vars` or `getattr`, which would wake lazy proxies."""
+    found = {}
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            with contextlib.suppress(AttributeError):
+                if type(slot) is MemberDescriptorType:
+                    found[name] = slot.__get__(value)
+    with contextlib.suppress(AttributeError, TypeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found

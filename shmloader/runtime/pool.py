@@ -93,19 +93,20 @@ class Pool:
     def stacks(self, busy: Collection[int]) -> dict[int, str]:
         """Those of the busy workers, or if there are none, of the processes that are starting."""
         starting = [number for number, child in self.children.items() if child.pid and child.is_starting]
-        return {number: self._stack_of(self.children[number].pid) for number in busy or starting[:1]}
+        numbers = busy or starting[:1]
+        return {number: self._stack_of(self.children[number].pid, 1.5 / len(numbers)) for number in numbers}
 
-    def _stack_of(self, pid: int | None) -> str:
+    def _stack_of(self, pid: int | None, seconds: float) -> str:
+        """The dump comes in many small writes, and the main thread's outer frames are the last."""
         assert pid is not None
-        file = self._nursery.stacks
+        file, dump, deadline = self._nursery.stacks, b"", time.monotonic() + max(min(seconds, 0.5), 0.02)
         os.ftruncate(file, 0)
         os.lseek(file, 0, os.SEEK_SET)
         system.kill(pid, STACK_SIGNAL)
-        size, deadline = 0, time.monotonic() + 0.2
-        while time.monotonic() < deadline and (not size or size != os.fstat(file).st_size):
-            size = os.fstat(file).st_size
-            time.sleep(0.005)
-        return os.pread(file, size, 0).decode(errors="replace")
+        while time.monotonic() < deadline and b" in run_and_exit" not in dump:
+            time.sleep(0.003)
+            dump = os.pread(file, 1 << 20, 0)
+        return dump.decode(errors="replace")
 
     def close(self) -> None:
         """Leave no descendant, dead or alive."""

@@ -51,7 +51,7 @@ class _Notes:
     classes: dict[str, type] = field(default_factory=dict)
     """Those that go by value, by their tokens."""
     top_level: list[tuple[str, str, Any]] = field(default_factory=list)
-    """The functions and classes that go by value, with their modules and their names there."""
+    """What goes by value from the top of a module, after that module and its name there."""
     cells: dict[str, Any] = field(default_factory=dict)
     """The `linecache` entries of a notebook's code, for tracebacks."""
 
@@ -99,9 +99,9 @@ class _JobPickler(Pickler):
                 self._by_value.append(sys.modules[name])
         if isinstance(value, ModuleType):
             return
-        top_level = getattr(sys.modules.get(name), "__dict__", {})
-        if name not in self.notes.modules and top_level.get(value.__qualname__) is value:
-            self.notes.top_level.append((name, value.__qualname__, value))
+        top_level: dict[str, object] = getattr(sys.modules.get(name), "__dict__", {})
+        if name not in self.notes.modules and top_level.get(qualified := value.__qualname__) is value:
+            self.notes.top_level.append((name, qualified, value))
         if isinstance(value, type) and (name not in self.notes.modules or "<locals>" in value.__qualname__):
             self.notes.classes[share_class(value, os.urandom(16).hex())] = value
 
@@ -109,11 +109,19 @@ class _JobPickler(Pickler):
         with _dumping:
             try:
                 self.dump(job)
+                self._note_aliases()
                 # The pickler's memo makes what the notes refer to the same objects as those in the job.
                 self.dump(tuple(part.copy() for part in vars(self.notes).values()))
             finally:
                 for module in self._by_value:
                     cloudpickle.unregister_pickle_by_value(module)
+
+    def _note_aliases(self) -> None:
+        """After `from module import rng`, the job's generator must be the module's in a worker too."""
+        held = set(map(id, self.notes.generators))
+        for module in sorted(self.notes.modules) if held else ():
+            members = list(vars(sys.modules[module]).items())
+            self.notes.top_level += [(module, name, value) for name, value in members if id(value) in held]
 
 
 class _Surveyor(_JobPickler):

@@ -1,7 +1,8 @@
 """Say where each busy worker is, when the caller has waited too long."""
 
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
+from shmloader.plan.failure import is_ours
 from shmloader.plan.messages import Report
 from shmloader.plan.orders import Assemble, Load, Order, Read
 from shmloader.work.job import Job
@@ -32,7 +33,8 @@ def _doing(order: Order, job: Job) -> str:
 
 
 def _user_frames(dump: str) -> list[str]:
-    """The main thread's frames from faulthandler's dump, innermost last, without the worker's own loop."""
-    frames = [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  File")]
+    """The main thread's frames from faulthandler's dump, innermost last, from the user's outermost on."""
+    lines = [line for line in dump.rpartition("call first")[2].splitlines() if line.startswith('  File "')]
+    frames = list(takewhile(lambda line: "shmloader/runtime/" not in line, lines))[::-1]
     frames = [frame for frame in frames if "<frozen importlib" not in frame]
-    return list(takewhile(lambda frame: "shmloader/runtime/" not in frame, frames))[::-1]
+    return list(dropwhile(lambda frame: is_ours(frame.split('"')[1]), frames)) or frames

@@ -1,6 +1,7 @@
 """A worker process: do one order at a time, and report."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -41,6 +42,7 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
                 if result:
                     channel.send(result)
     executor.close()
+    gc.collect()  # there are no exit handlers here to release what the generators held, such as a pool
 
 
 class _Watcher:

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import itertools
 import logging
 import os
@@ -26,9 +25,9 @@ class Picky(Exception):
         self.line = line
 
 
-class Locked(Exception):
+class Locked(OSError):
     def __init__(self):
-        super().__init__("held")
+        super().__init__(11, "held", "c.txt")
         self.lock = threading.Lock()
 
 
@@ -52,7 +51,7 @@ def until_error(loader, kind):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_exception_arrives_as_itself_after_the_batches_before_it(workers):
+def test_an_exception_arrives_as_itself_after_the_batches_before_it(workers, tmp_path):
     errors = [
         lambda: KeyError("gone"),
         lambda: Picky("a.txt", line=3),
@@ -63,16 +62,18 @@ def test_an_exception_arrives_as_itself_after_the_batches_before_it(workers):
         lambda: ExceptionGroup("several", [ValueError(1)]),
     ]
 
-    def faulty_reader(make, shard):
+    def faulty_reader(shard):
         yield from range(23)
-        raise make()
+        raise errors[int((tmp_path / "which").read_text())]()
 
-    for make in errors:
-        source = sl.from_generator(functools.partial(faulty_reader, make), ["north"])
-        with sl.Loader(source, batch_size=5, num_workers=workers) as loader:
+    source = sl.from_generator(faulty_reader, ["north"], replay=False)  # so that no epoch is read ahead
+    with sl.Loader(source, batch_size=5, num_workers=workers) as loader:
+        for which, make in enumerate(errors):
+            (tmp_path / "which").write_text(str(which))
             seen, text = until_error(loader, type(make()))
-        assert seen == list(range(20))
-        assert str(make()) in text and "in faulty_reader" in text and "position 23 of shard 'north'" in text
+            assert seen == list(range(20)) and str(make()) in text
+            assert "in faulty_reader" in text and "position 23 of shard 'north'" in text
+            assert workers == 0 or "shmloader/work/" not in text
 
 
 def test_exceptions_of_a_script_can_be_caught_by_their_class(scripts):
