@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
-from xxhash import xxh3_64
 
 from shmloader.arrays import Bytes, Ints
 from shmloader.chunks.fields import Fields, Selection, pick_from_samples, stored_selection
 from shmloader.chunks.joining import joined_shape
 from shmloader.chunks.limits import MAX_DECODED
-from shmloader.chunks.storage import File, checksum
+from shmloader.chunks.storage import File, checksum, joint_checksum
 from shmloader.columns.column import LARGE_ROW, Column
 from shmloader.columns.filed import Filed
 from shmloader.columns.leaves import Leaf
@@ -74,7 +73,7 @@ def encode_chunk(schema: bytes, tables: Sequence[Table], compressor: Any) -> Enc
         else:
             stored = [column.packed() for column in columns]
             stored = stored if compressor is None else [compressor.compress(b"".join(stored))]
-            check = _joint_checksum(stored)
+            check = joint_checksum(stored)
         stored_size = sum(map(len, stored))
         parts += [_BIN.pack(_BIN_32, stored_size), *stored]
         heads.append([shape if isinstance(shape, tuple) else pack_ints(shape), stored_size, check])
@@ -90,13 +89,6 @@ def encode_chunk(schema: bytes, tables: Sequence[Table], compressor: Any) -> Enc
 def _rows(column: Column) -> list[Bytes]:
     spans = zip(column.row_starts().tolist(), column.sizes().tolist(), strict=True)
     return [column.data[start : start + size] for start, size in spans]
-
-
-def _joint_checksum(parts: Sequence[Any]) -> int:
-    digest = xxh3_64()
-    for part in parts:
-        digest.update(part)
-    return digest.intdigest()
 
 
 def read_chunk(file: File, extent: Extent, fields: Fields, leave_in: int | None = None) -> Table:

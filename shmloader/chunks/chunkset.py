@@ -83,7 +83,7 @@ class ChunkSet:
                     leave = leave_large and isinstance(file, LocalFile)
                     return read_chunk(file, extent, self.fields, number if leave else None)
                 slab = self._slabs.get((number, extent.offset))
-                table = slab.read(file, extent) if slab else read_foreign(file, extent, self.layouts[number])
+                table = read_foreign(file, extent, self.layouts[number], slab)
                 return pick(table, self.fields) if self.fields else table
             except NoSuchField as error:
                 raise ConfigError(f"{self.where(chunk)}: {error}") from None

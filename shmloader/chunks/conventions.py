@@ -3,6 +3,7 @@
 The first two write a map with a marker key. flax writes an extension type, and past 1 GiB a map of pieces.
 """
 
+import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -46,8 +47,14 @@ def unpack(data: Any) -> Any:
         return msgpack.unpackb(_with_bin_type(data), ext_hook=_extension, strict_map_key=False)
 
 
+def unpack_many(data: bytes, count: int) -> list[Any]:
+    """Like `unpack`, for so many objects that lie end to end."""
+    objects: list[Any] = [unpack(data)] if count == 1 else unpack(struct.pack(">BI", 0xDD, count) + data)
+    return objects
+
+
 def unpack_each(data: bytes) -> Iterator[Any]:
-    """Like `unpack`, for whole objects that lie end to end and use the bin type."""
+    """Like `unpack_many`, one at a time, for objects that use the bin type."""
     unpacker = msgpack.Unpacker(ext_hook=_extension, strict_map_key=False, max_buffer_size=len(data))
     unpacker.feed(data)
     objects: Iterator[Any] = unpacker

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, pairwise
@@ -13,7 +12,7 @@ import numpy as np
 
 from shmloader.arrays import Array
 from shmloader.chunks.chunk import Extent
-from shmloader.chunks.conventions import revive, unpack, unpack_each
+from shmloader.chunks.conventions import revive, unpack, unpack_each, unpack_many
 from shmloader.chunks.index import Edges
 from shmloader.chunks.joining import joined
 from shmloader.chunks.limits import MAX_ITEMS
@@ -51,19 +50,27 @@ def survey(file: File, edges: Edges, layout: str) -> tuple[str, list[Extent], di
     return layout, extents, slabs
 
 
-def read_foreign(file: File, extent: Extent, layout: str) -> Table:
+def read_foreign(file: File, extent: Extent, layout: str, slab: Slab | None) -> Table:
+    if slab is not None:
+        return _table(slab.read(file, extent))
     data = file.read(extent.offset, extent.size)
     file.check(extent.offset, data, extent.checksum, "what was here when the file was opened")
     if layout != "records":
-        table = table_of_batch(_batch(unpack(data), layout), OBJECTS)
-        assert table is not None
-        return table
+        return _table(_batch(unpack(data), layout))
     try:
         with _collector_paused():
-            return _table_in_pieces(data, extent.samples) or table_of_records(_records(data, extent.samples))
+            return _table_in_pieces(data, extent.samples) or table_of_records(
+                unpack_many(data, extent.samples)
+            )
     except MALFORMED:
         _blame_record(file, extent.offset, data)
         raise
+
+
+def _table(batch: Any) -> Table:
+    table = table_of_batch(batch, OBJECTS)
+    assert table is not None
+    return table
 
 
 @contextmanager
@@ -76,10 +83,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _records(data: bytes, count: int) -> Any:
-    return [unpack(data)] if count == 1 else unpack(struct.pack(">BI", 0xDD, count) + data)
 
 
 def _table_in_pieces(data: bytes, count: int) -> Table | None:
@@ -116,9 +119,8 @@ def _chunks_of_map(file: File, run: Run, layout: str) -> tuple[Slab | None, list
     batch = _batch(unpack(packed), layout)
     if (count := batch_length(batch)) > MAX_ITEMS:
         raise ValueError(f"it holds {count:,} samples, past the limit of {MAX_ITEMS:,}")
-    is_large = layout == "columns" and run.size > LARGE_MAP
-    table = table_of_batch(batch, OBJECTS) if is_large else None
-    cut = None if table is None else cut_map(table, packed, run.offset)
+    is_large = layout == "columns" and run.size > LARGE_MAP and count > 1
+    cut = cut_map(batch, count, packed, run.offset) if is_large else None
     return cut or (None, [_extent(run, count)] * (count > 0))
 
 

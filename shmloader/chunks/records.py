@@ -6,14 +6,16 @@ column without an array being made for each.
 
 import math
 import struct
+from array import array
 from collections.abc import Iterable
-from functools import reduce
+from contextlib import suppress
 from itertools import chain
-from operator import iadd, itemgetter
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
 
+from shmloader.arrays import Array, Ints, bounds_of
 from shmloader.chunks.conventions import MARKERS, Keys, array_keys, revive
 from shmloader.chunks.dtypes import dtype_named
 from shmloader.chunks.limits import inside
@@ -49,25 +51,46 @@ def _captured(values: Iterable[Any], count: int) -> Table:
 
 def _table_of_number_lists(values: list[list[Any]]) -> Table | None:
     """None unless all items are ints, or all are floats."""
-    flat: list[Any] = reduce(iadd, values, [])
-    kind = type(flat[0]) if flat else int
+    kind = type(next(chain.from_iterable(values), 0))
     if kind is not int and kind is not float:
         return None
-    dtype = np.dtype(kind)
     try:
-        items = np.frombuffer(struct.Struct(f"{len(flat)}{'q' if kind is int else 'd'}").pack(*flat), dtype)
+        items = _ints(values) if kind is int else np.frombuffer(_packed(values, "d"), np.float64)
     except (struct.error, TypeError):
         return None
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
     # Packing takes a bool for an int and an int for a float, so the values that could be those are checked.
     with np.errstate(invalid="ignore"):
         suspects = np.flatnonzero(items.view(np.uint64) < 2 if kind is int else np.trunc(items) == items)
-    suspected = flat if 4 * len(suspects) > len(flat) else map(flat.__getitem__, suspects.tolist())
-    if not {kind}.issuperset(map(type, suspected)):
+    if not {kind}.issuperset(map(type, _including(suspects, values, lengths))):
         return None
-    lengths = list(map(len, values))
-    shape = (lengths[0],) if lengths.count(lengths[0]) == len(values) else np.array(lengths)[:, None]
-    column = Column(dtype, len(values), shape, items.view(np.uint8))
-    return Table(Schema(None, (Lists(dtype),)), len(values), [column])
+    shape = (len(values[0]),) if (lengths == lengths[0]).all() else lengths[:, None]
+    column = Column(items.dtype, len(values), shape, items.view(np.uint8))
+    return Table(Schema(None, (Lists(items.dtype),)), len(values), [column])
+
+
+def _ints(rows: list[list[Any]]) -> Array:
+    unsigned = array("Q")  # which Python fills much faster than anything signed
+    with suppress(OverflowError):
+        for row in rows:
+            unsigned.fromlist(row)
+        if (items := np.frombuffer(unsigned, np.int64)).min(initial=0) == 0:
+            return items
+    return np.frombuffer(_packed(rows, "q"), np.int64)
+
+
+def _packed(rows: list[list[Any]], code: str) -> bytes:
+    packers = {length: struct.Struct(f"{length}{code}").pack for length in set(map(len, rows))}
+    return b"".join([packers[len(row)](*row) for row in rows])
+
+
+def _including(positions: Ints, rows: list[list[Any]], lengths: Ints) -> Iterable[Any]:
+    """At least the items at these positions, which count through all the rows."""
+    bounds = bounds_of(lengths)
+    if 8 * len(positions) > bounds[-1]:
+        return chain.from_iterable(rows)
+    numbers = bounds.searchsorted(positions, "right") - 1
+    return map(getitem, map(rows.__getitem__, numbers.tolist()), (positions - bounds[numbers]).tolist())
 
 
 def _table_of_maps(values: list[dict[Any, Any]], depth: int, arrays: bool) -> Table | None:

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgpack
-from xxhash import xxh3_64
 
 from shmloader.chunks.limits import MAX_ITEMS, MAX_NESTING, MAX_RECORD
 from shmloader.chunks.sniffing import is_array, is_map
-from shmloader.chunks.storage import File, checksum
+from shmloader.chunks.storage import File, checksum, joint_checksum
 from shmloader.errors import ChunkError
 
 BLOCK = 1 << 20
@@ -140,10 +139,7 @@ def _header(data: Any) -> tuple[int, int]:
 
 
 def _checksum_of(file: File, start: int, end: int) -> int:
-    digest = xxh3_64()
-    for offset in range(start, end, 8 * BLOCK):
-        digest.update(file.read(offset, min(8 * BLOCK, end - offset)))
-    return digest.intdigest()
+    return joint_checksum(file.read(at, min(8 * BLOCK, end - at)) for at in range(start, end, 8 * BLOCK))
 
 
 def _cut(file: File, start: int, size: int, detail: str) -> ChunkError:

@@ -5,14 +5,14 @@ import os
 import posixpath
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
 from msgpack import UnpackException
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shmloader.arrays import Bytes
 from shmloader.errors import ChunkError, ConfigError, SampleError
@@ -35,6 +35,14 @@ MALFORMED = (
 """What msgpack, NumPy and our own parsers raise for content that makes no sense."""
 
 _URL = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
+
+
+def joint_checksum(parts: Iterable[Any]) -> int:
+    """The `checksum` of the parts, end to end."""
+    digest = xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.intdigest()
 
 
 def is_url(path: str) -> bool:

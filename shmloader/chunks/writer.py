@@ -95,6 +95,12 @@ def write_chunks(
             f"write_chunks takes an iterable of samples and then the folder, but got a "
             f"{type(samples).__name__} first. For arrays by field, use ChunkWriter.write_batch."
         )
+    try:
+        samples = iter(samples)
+    except TypeError as error:
+        raise ConfigError(
+            f"write_chunks needs an iterable ({error}). For a source, pass a Loader of it."
+        ) from error
     with FolderWriter(folder, file_bytes, chunk_bytes, compression, overwrite, append) as writer:
         writer.cutter().write_all(samples)
     return writer.paths

@@ -12,11 +12,11 @@ from shmloader.chunks.fields import checked_fields
 from shmloader.chunks.finding import DATA_SUFFIXES, find_files
 from shmloader.chunks.folder import FolderWriter
 from shmloader.chunks.output import local_path
-from shmloader.chunks.storage import open_file
+from shmloader.chunks.storage import open_file, place
 from shmloader.cli.common import Report, add_input, add_output, progress, protect_input
 from shmloader.cli.readers import SUFFIXES, Reader, read_tables, reader_of
 from shmloader.columns.table import Table
-from shmloader.errors import ConfigError
+from shmloader.errors import ChunkError, ConfigError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -68,6 +68,8 @@ def _tables(inputs: list[tuple[str, Reader | None]], arguments: Namespace) -> It
     chunks = ChunkSet(packed, fields=fields, layout=arguments.layout) if packed else None
     numbers = iter(range(len(packed)))
     sizes = [_size_of(path) for path, _ in inputs]
+    if not any(sizes):
+        raise ChunkError(f"{place(inputs[0][0], 0)}: the file is empty, and no other holds data")
     with progress("convert", sum(sizes), "B") as bar:
         for (path, reader), size in zip(inputs, sizes, strict=True):
             if reader is not None:

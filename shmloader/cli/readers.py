@@ -63,7 +63,9 @@ def read_tables(
         except NoSuchField as error:
             raise ConfigError(f"{path}: {error}") from None
         except _BAD_CONTENT as error:
-            raise ChunkError(f"{place(path, stream.tell())}: {error}") from error
+            # Text is read ahead, so its errors give the line instead.
+            where = path if reader is _read_json_lines else place(path, stream.tell())
+            raise ChunkError(f"{where}: {error}") from error
 
 
 def _open(path: str) -> IO[bytes]:

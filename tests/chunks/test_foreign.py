@@ -88,6 +88,10 @@ def test_an_array_that_does_not_fit_its_bytes_is_refused(tmp_path, change):
         [{1: "a", 2: {3: b"b"}}, {1: "c", 2: {3: b""}}],
         [{"a": 1, "b": 2}, {"b": 3, "a": 4}, {"a": 5}, {"a": 6, "c": 7}],
         [{"x": [1, 2]}, {"x": [1.5]}, {"x": [1, 2.5]}, {"x": [1, True]}, {"x": []}, {"x": [2**64 - 1]}],
+        [
+            {"a": [9] * 20 + [True], "b": [0.5] * 20, "c": [5], "d": [5]},
+            {"a": [], "b": [3], "c": [-1], "d": [2**63]},
+        ],
         [{"x": 2**64 - 1}, {"x": -1}, {"x": 0.5}, {"x": None}],
         [{"nd": True, "type": "mine"}, {"complex": True, "data": "mine"}],
         [{"at": msgpack.Timestamp(5, 6), "mine": msgpack.ExtType(1, b"\x93abc")}],
@@ -144,7 +148,7 @@ def test_one_large_map_of_arrays_is_many_chunks(tmp_path, pack):
     ]
     path = write_records(tmp_path / "a", [arrays, arrays | {"late": list(arrays["late"])}], pack)
     chunks = pickle.loads(pickle.dumps(ChunkSet(path, layout="columns")))
-    assert (len(chunks.counts), chunks.counts[-1]) == (8, 3000)  # a list cannot be cut
+    assert (len(chunks.counts), chunks.counts[-1]) == (8, 3000)  # a list of NumPy values cannot be cut
     assert len(pickle.dumps(chunks)) < 3000
     assert exact(read(path, layout="columns")) == exact(expected * 2)
     with open(path, "r+b") as file:
@@ -152,6 +156,15 @@ def test_one_large_map_of_arrays_is_many_chunks(tmp_path, pack):
         file.write(b"changed")
     with pytest.raises(ChunkError, match="has changed"):
         chunks.read(0)
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_one_large_map_of_lists_is_many_chunks(tmp_path, single):
+    samples = [{"id": i, "x": [i / 2] * (i % 300), "text": "é" * (i % 40)} for i in range(9000)]
+    lists = {key: [sample[key] for sample in samples] for key in samples[0]}
+    path = write_records(tmp_path / "a", [lists], partial(msgpack.packb, use_single_float=single))
+    assert len(ChunkSet(path, layout="columns").counts) > 6
+    assert read(path, layout="columns") == samples
 
 
 @pytest.mark.parametrize("bad", [{"x": [1, 2], "y": [1]}, {"x": [1], "y": 1}, [1, 2], {}])

@@ -199,6 +199,7 @@ def test_mistaken_arguments_are_named(tmp_path):
     for cause, attempt in {
         "URL": lambda: write_chunks([], "memory://data"),
         "write_batch": lambda: write_chunks({"x": [1]}, tmp_path),
+        "pass a Loader": lambda: write_chunks(rows, tmp_path),
         "exclude": lambda: write_chunks([], tmp_path, overwrite=True, append=True),
         "file_bytes": lambda: write_chunks([], tmp_path, file_bytes=-1),
         "is a folder": lambda: ChunkWriter(tmp_path),

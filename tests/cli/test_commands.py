@@ -132,6 +132,7 @@ def test_convert_json_lines(cli, tmp_path):
     for bad, cause in {
         b'{"a": 1}\n\n{"a":\n': "line 3",
         b'"\xe9"': "UTF-8",
+        b"": "is empty",
         b"[" * 200 + b"]" * 200: "128",
     }.items():
         (tmp_path / "a.jsonl").write_bytes(bad)
