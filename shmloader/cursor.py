@@ -4,7 +4,6 @@ The cursor's place is the truth. The feed only runs ahead of it, so a feed can b
 time: a new one is sent to the place, and the same batches follow.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.messages import Proceed, Resize
 from shmloader.plan.outline import reads_once
 from shmloader.plan.settings import Settings
-from shmloader.recipe import Recipe, Setup
+from shmloader.recipe import Convert, Recipe, Setup
 from shmloader.runtime.feed import Entry, Feed, Group
 from shmloader.runtime.links import InlineLink, Link, ProcessLink
 from shmloader.state import Place
@@ -41,7 +40,7 @@ class BatchInfo:
 
 
 class Cursor:
-    def __init__(self, recipe: Recipe, convert: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
+    def __init__(self, recipe: Recipe, convert: Convert) -> None:
         self.recipe = recipe
         self.place = Place.at_start(0)
         self.has_begun = False

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from shmloader import checks, state
@@ -12,7 +12,7 @@ from shmloader.cursor import NO_BATCHES, BatchInfo, Cursor
 from shmloader.errors import ConfigError, LoaderError, LoaderTimeout
 from shmloader.mistakes import explaining_unknown_options
 from shmloader.options import Pad, Partition, Ragged, Timeout, WhenStarved
-from shmloader.recipe import Recipe, worker_count
+from shmloader.recipe import Convert, Recipe, worker_count
 from shmloader.sources import as_source
 from shmloader.stats import Stats, collect
 
@@ -68,6 +68,9 @@ class Loader:
         start_method: "fork" inherits what cannot be pickled, with the hazards of forking.
     """
 
+    _finish: Convert | None = None
+    """For subclasses: what workers do to batches just before sending them."""
+
     @explaining_unknown_options
     def __init__(
         self,
@@ -95,13 +98,13 @@ class Loader:
         start_method: Literal["spawn", "fork"] = "spawn",
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "source")}
-        self._cursor = Cursor(Recipe(as_source(source), options), self._converter())
+        self._cursor = Cursor(Recipe(as_source(source), options, type(self)._finish), self._converter())
         self._shown = {name: value for name, value in options.items() if value is not _OPTIONS[name].default}
         self._loop: weakref.ref[Epoch[Any]] | None = None
         self._identity: dict[str, Any] | None = None
         weakref.finalize(self, self._cursor.close)
 
-    def _converter(self) -> Callable[[Iterable[Any]], Iterable[Any]]:
+    def _converter(self) -> Convert:
         """For subclasses: what turns batches as they arrive into those to hand out.
 
         It must not refer to the loader.

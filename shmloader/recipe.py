@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ from shmloader.sources import Source
 from shmloader.sources.indexed import InSequence
 from shmloader.sources.source import Mapped, Step
 from shmloader.work.job import Job
+
+Convert = Callable[[Iterable[Any]], Iterable[Any]]
+"""Turns a run of batches into others."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ class Setup:
 class Recipe:
     """The options are checked at once. What depends on the machine or the rank waits for `setup`."""
 
-    def __init__(self, source: Source, options: dict[str, Any]) -> None:
-        self.source = source
+    def __init__(self, source: Source, options: dict[str, Any], finish: Convert | None = None) -> None:
+        self.source, self._finish = source, finish
         self.workers = worker_count(options["num_workers"])
         self.start_method: str = options["start_method"]
         checks.one_of("start_method", self.start_method, ("spawn", "fork"))
@@ -94,6 +97,7 @@ class Recipe:
             workers=self.workers,
             cores=limits.cores(),
             memory=limits.ring_limit(self._memory),
+            free_memory=limits.free_memory() // limits.local_ranks(),
         )
         source, buckets = self.source.for_workers(), self._buckets
         given = buckets.lengths if buckets else None
@@ -104,7 +108,8 @@ class Recipe:
         whole = source.describe(parts, fields if given is None else None)
         if given is not None:
             _leaf_with_lengths(whole, source, len(given)).lengths = np.asarray(given)
-        job = Job(parts, fields, self._padding, self._collate, self._map_batch, settings.skip_errors > 0)
+        skips_errors = settings.skip_errors > 0
+        job = Job(parts, fields, self._padding, self._collate, self._map_batch, skips_errors, self._finish)
         return Setup(job, whole, settings)
 
     def identity(self, setup: Setup) -> dict[str, Any]:
