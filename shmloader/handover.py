@@ -60,14 +60,16 @@ def narrow_run(run: Iterable[Any]) -> Iterable[Any]:
 
 
 def _narrow_series(series: Any) -> Any:
-    if hasattr(series, "dtype") and not tensors.widened_from(series.dtype):
+    dtype = getattr(getattr(series, "column", series), "dtype", None)  # ragged rows are in a column
+    if dtype is not None and not tensors.widened_from(dtype):
         return series
     return _narrow(series) if isinstance(series, np.ndarray) else replace_leaves(_narrow, list(series))
 
 
 def _narrow(value: Any) -> Any:
-    is_widened = isinstance(value, np.ndarray) and tensors.widened_from(value.dtype)
-    return tensors.to_bits(tensors.to_tensor(value)) if is_widened else value
+    if not (isinstance(value, np.ndarray) and tensors.widened_from(value.dtype)):
+        return value
+    return tensors.to_bits(tensors.to_tensor(np.require(value, requirements=["C", "W"])))
 
 
 class Courier:

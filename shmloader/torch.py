@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from shmloader import checks
 from shmloader.columns import tensors
@@ -63,9 +63,9 @@ class TorchLoader(DeviceLoader):
         self.dataset = source
         """The source as it was passed."""
         self._announced_epoch: int | None = None
-        is_iterable = isinstance(source, IterableDataset)
-        super().__init__(from_iterable_dataset(source) if is_iterable else source, **options)
+        super().__init__(source, **options)
         if self.device.type != "cpu":
+            self._shown["device"] = device
             send = _CudaCopier(self.device) if self.device.type == "cuda" else partial(_send, self.device)
             self._courier = Courier(send, sends_ahead=True)
 
@@ -110,8 +110,8 @@ class _SamplerView:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        # The loader moves only when a loop begins. Lightning also announces an epoch whose first batch it
-        # has taken already, and on resuming one that is over, which would throw the loaded position away.
+        # The loader moves only when a loop begins: Lightning may have taken the epoch's first batch by now,
+        # and goes on with that iterator.
         self._loader._announced_epoch = checks.integer("epoch", epoch, 0)
         self._loader._tell_samplers(epoch)
 

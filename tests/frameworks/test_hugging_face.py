@@ -51,7 +51,8 @@ def test_every_format_gives_the_rows(dataset, format, streaming):
 
 def test_a_plain_loader_takes_both_kinds_and_a_transform(dataset):
     doubled = dataset.select([7, 3, 5]).with_transform(lambda rows: {"id": np.multiply(rows["id"], 2)})
-    for source, expected in ((doubled, [14, 6, 10]), (dataset.to_iterable_dataset(4), list(range(50)))):
+    held_out = dataset.to_iterable_dataset(4).shuffle(seed=1).take(9)
+    for source, expected in ((doubled, [14, 6, 10]), (held_out, [row["id"] for row in held_out])):
         with sl.Loader(source, batch_size=50, **FORKED) as loader:
             assert loader.peek()["id"].tolist() == expected
 

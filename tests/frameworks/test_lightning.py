@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 import shmloader as sl
 from shmloader.torch import TorchLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore:.*fork")
 IDS = np.arange(22)
 
 
@@ -41,7 +41,7 @@ def trainer(**options):
 
 
 def loader_of(kind):
-    options = {"batch_size": 5, "num_workers": 1, "shuffle": True}
+    options = {"batch_size": 5, "num_workers": 1, "start_method": "fork", "shuffle": True}
     if kind == "sampler":
         source = sl.from_sequence(IDS, sampler=DistributedSampler(IDS, num_replicas=1, rank=0))
         return TorchLoader(source, **options | {"shuffle": False})
@@ -74,8 +74,26 @@ def test_fit_sees_what_a_plain_loop_would_and_resumes_from_an_epochs_end(kind, t
     assert whole.trained[0][1] != whole.trained[5][1]
     assert whole.validated == list(range(13)) * 3
     resumed = fit(kind, tmp_path / "epoch=0.ckpt", validate=True, enable_checkpointing=False)
-    assert resumed.trained == whole.trained[5:]
-    assert resumed.weight == whole.weight
+    if kind in ("arrays", "sampler"):
+        assert (resumed.trained, resumed.weight) == (whole.trained[5:], whole.weight)
+    else:  # Lightning loads no position here, and the order differs
+        assert len(resumed.trained) == 10
+        assert {i for _, batch in resumed.trained[:5] for i in batch} == set(range(22))
+
+
+class Position(lightning.Callback):
+    def __init__(self, loader):
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+
+
+@pytest.mark.parametrize("kind", ["generator", "cut"])
+def test_a_callback_makes_resuming_from_an_epochs_end_exact_for_any_source(kind, tmp_path):
+    whole, resumed = Recorder(), Recorder()
+    for model, checkpoint in ((whole, None), (resumed, tmp_path / "epoch=0.ckpt")):
+        with loader_of(kind) as loader:
+            callbacks = [Position(loader), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+            trainer(callbacks=callbacks).fit(model, loader, ckpt_path=checkpoint)
+    assert (resumed.trained, resumed.weight) == (whole.trained[5:], whole.weight)
 
 
 @pytest.mark.parametrize("kind", ["arrays", "sampler", "cut"])

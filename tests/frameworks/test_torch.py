@@ -163,6 +163,15 @@ def test_dtypes_that_numpy_lacks_survive_fresh_workers_padding_and_files(tmp_pat
     assert_same(epoch_of(tmp_path, batch_size=2, pad=0.1, start_method="spawn"), expected)
 
 
+def test_map_batch_keeps_bfloat16_unless_it_casts():
+    def both(batch):
+        return batch[:, ::-1], batch.astype(np.float32)
+
+    assert_same(
+        epoch_of(TABLE.bfloat16(), batch_size=23, map_batch=both), [(TABLE.flip(1).bfloat16(), TABLE)]
+    )
+
+
 def test_a_plain_loader_gives_bfloat16_as_exact_float32():
     values = (TABLE / 7).bfloat16()
     with sl.Loader(TensorDataset(values), batch_size=23, **FORKED) as loader:
