@@ -115,16 +115,21 @@ def _pick_alike(ring: Bytes, memory: Bytes, addresses: Ints, blocks: Ints, rows:
         in_ring = data_at == _IN_RING
         bases = np.where(in_ring, 0, addresses + data_at)
         record = (addresses + records_at) >> 3
-        axes = np.arange(1, 1 + leaf.ndim)
-        shapes = words[record[:, None] + axes]
+        shapes = words[record[:, None] + np.arange(1, 1 + leaf.ndim)]
+        unit = 1
         if each_row.any() or (shapes != shapes[0]).any():
-            record = record[blocks] + rows * (each_row * (1 + leaf.ndim))[blocks]
-            starts = bases[blocks] + words[record] + rows * stride[blocks]
-            shapes = words[record[:, None] + axes]
+            is_all_ragged = each_row.all()
+            record = record[blocks] + rows * (
+                1 + leaf.ndim if is_all_ragged else (each_row * (1 + leaf.ndim))[blocks]
+            )
+            starts = bases[blocks] + words[record] + (0 if is_all_ragged else rows * stride[blocks])
+            shapes = words[record[:, None] + np.arange(1, 1 + leaf.ndim)]
         else:
-            starts = (bases + words[record])[blocks] + rows * stride.max()
+            size, bases = int(stride.max()), bases + words[record]
+            unit = size if size and not (bases % size).any() else 1
+            starts = (bases // unit)[blocks] + (rows if unit == size else rows * size)
         shape = tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else shapes
-        columns.append(Column(leaf.dtype, len(rows), shape, ring if in_ring[0] else memory, starts))
+        columns.append(Column(leaf.dtype, len(rows), shape, ring if in_ring[0] else memory, starts, unit))
     return Table(schema, len(rows), columns)
 
 

@@ -1,26 +1,25 @@
 """Copy samples into columns at the moment they are yielded.
 
-This is the only Python work that is done for every sample, so the loop is compiled for the schema
-at hand. A sample that does not fit widens the schema: what differs becomes `Objects`.
+A sample that does not fit widens the schema: what differs becomes `Objects`.
 """
 
+import io
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from shmloader.arrays import Array, Bytes
-from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.column import LARGE_ROW, Column
 from shmloader.columns.leaves import Arrays, Leaf, Objects, leaf_of
+from shmloader.columns.loops import DONE, Style, compile_loop
 from shmloader.columns.table import Schema, Table
 from shmloader.columns.tree import Names, Node, Tree, describe, leaf_names, open_container, walk
 from shmloader.errors import SampleError
 
 _MOST_FIELDS = 1024
-_DONE = object()
 
 
 class Misfit(Exception):
@@ -36,94 +35,132 @@ class Store(Protocol):
         """Copy the array and return where it starts, or raise `Misfit`."""
 
 
+class _Field:
+    """What has been grabbed of one leaf. If it writes bytes, its first list has their sizes."""
+
+    def __init__(self, grabs: Sequence[str]) -> None:
+        self.lists: list[list[Any]] = [[] for _ in grabs]
+        self.sink, self._start = io.BytesIO(), 0
+        self._writes = "{write}" in grabs[0]
+
+    def take(self, count: int, is_last: bool) -> tuple[Bytes, list[list[Any]]]:
+        """The first samples' bytes and lists. Unless these are the last, the loop is still writing."""
+        lists = [values[:count] for values in self.lists]
+        for values in self.lists:
+            del values[:count]
+        data = np.frombuffer(self.sink.getvalue(), np.uint8)[self._start :]
+        if self._writes and not is_last:
+            self._start += len(data := data[: sum(lists[0])])
+        elif self._writes:
+            self.sink, self._start = io.BytesIO(), 0
+        return data, lists
+
+    def drop_misfit(self) -> None:
+        if self._writes:
+            self.sink.truncate(self.sink.seek(self._start + sum(self.lists[0])))
+
+
 class Capture:
     def __init__(self, objects: Objects | None = None, store: Store | None = None) -> None:
         self.stop: list[bool] = []
         """`add` returns after the sample in hand once this is not empty."""
+        self.lock = threading.RLock()
+        """Another thread may flush while the samples' generator blocks."""
         self.widened = False
-        self._objects = objects or Objects()
-        self._store = store
+        self._objects, self._store = objects or Objects(), store
         self._schema: Schema | None = None
-        self._direct: frozenset[int] = frozenset()
-        self._grabbed: list[list[Any]] = [[]]
-        self.lock = threading.RLock()  # another thread may flush while the samples' generator blocks
+        self._style = Style()
+        self._fields = [_Field(["None"])]
+        self._is_running = False
 
     def __len__(self) -> int:
-        return min(map(len, self._grabbed))
+        return len(self._fields[-1].lists[-1])  # the last to be appended to
 
     def add(self, samples: Iterable[Any]) -> None:
         """Capture the samples. If they raise, those before the error are kept."""
         samples = iter(samples)
-        sample = next(samples, _DONE) if self._schema is None else self._run(samples)
-        while sample is not _DONE:
+        sample = next(samples, DONE) if self._schema is None else self._run(samples)
+        while sample is not DONE:
             with self.lock:
                 self._admit(sample)
-            sample = _DONE if self.stop else self._run(samples)
+            sample = DONE if self.stop else self._run(samples)
 
     def flush(self) -> Table | None:
         """Take the samples captured so far, if any."""
         with self.lock:
             count = len(self)
-            if not count:
-                return None
-            taken = [values[:count] for values in self._grabbed]
-            for values in self._grabbed:
-                del values[:count]
-            return self._table(taken, count)
+            taken = [field.take(count, not self._is_running) for field in self._fields] if count else None
+            return self._table(taken, count) if taken else None
 
     def _run(self, samples: Iterator[Any]) -> Any:
         """Capture until a sample does not fit, and return that one."""
         assert self._schema is not None
-        loop = _compile(self._schema, self._direct)
-        return loop(
-            samples, self.stop, self._store and self._store.put, *(values.append for values in self._grabbed)
-        )
+        with self.lock:
+            self._is_running = True
+            writes = [field.sink.write for field in self._fields if self._schema.leaves]
+            appends = [values.append for field in self._fields for values in field.lists]
+        misfit = None
+        try:
+            put = self._store.put if self._store else None
+            misfit = compile_loop(self._schema, self._style)(samples, self.stop, put, *writes, *appends)
+        finally:
+            with self.lock:
+                self._is_running = False
+                for field in self._fields if misfit is not DONE else ():
+                    field.drop_misfit()
+        return misfit
 
     def _admit(self, sample: Any) -> None:
         """Change the schema as little as it takes to capture this sample."""
         own, values = _schema_of(sample, self._objects)
         if self._schema is None:
-            large = (i for i, leaf in enumerate(own.leaves) if isinstance(leaf, Arrays))
-            self._reshape(own, frozenset(i for i in large if self._store and values[i].nbytes >= LARGE_ROW))
+            arrays = (i for i, leaf in enumerate(own.leaves) if isinstance(leaf, Arrays))
+            self._reshape(
+                own, Style(frozenset(i for i in arrays if self._store and values[i].nbytes >= LARGE_ROW))
+            )
         elif (merged := _merge(self._schema, own, self._objects)) != self._schema:
-            self._reshape(merged, frozenset())
+            self._reshape(merged, Style(strided=True))
         assert self._schema is not None
-        # If it still does not fit, the store is full, or its type only looks like its column's.
-        for fallback in (self._schema, Schema(None, (self._objects,))):
-            if self._run(iter([sample])) is _DONE:
+        # If it still does not fit, an array is strided, the store is full, or a type only looks like its column's.
+        styles = (self._style._replace(strided=True), Style(strided=True))
+        for fallback in (
+            *((self._schema, style) for style in styles),
+            (Schema(None, (self._objects,)), Style()),
+        ):
+            if self._run(iter([sample])) is DONE:
                 return
-            self._reshape(fallback, frozenset())
-        if self._run(iter([sample])) is not _DONE:
+            self._reshape(*fallback)
+        if self._run(iter([sample])) is not DONE:
             raise _unsendable(sample, self._objects)
 
-    def _reshape(self, schema: Schema, direct: frozenset[int]) -> None:
+    def _reshape(self, schema: Schema, style: Style) -> None:
         earlier = self.flush()
         self.widened |= self._schema not in (None, schema)
-        self._schema, self._direct = schema, direct
-        lists = sum(len(_grabs(leaf, i in direct)) for i, leaf in enumerate(schema.leaves))
-        self._grabbed = [[] for _ in range(max(lists, 1))]
+        self._schema, self._style = schema, style._replace(direct=frozenset()) if earlier else style
+        grabs = [self._style.grabs(leaf, i) for i, leaf in enumerate(schema.leaves)]
+        self._fields = list(map(_Field, grabs or [["None"]]))
         if earlier is not None:
             stop, self.stop = self.stop, []
-            self._run(iter(earlier.samples()))
+            refused = self._run(iter(earlier.samples()))
             self.stop = stop
+            if refused is not DONE:
+                raise _unsendable(refused, self._objects)
 
-    def _table(self, grabbed: list[list[Any]], count: int) -> Table:
+    def _table(self, taken: list[tuple[Bytes, list[list[Any]]]], count: int) -> Table:
         assert self._schema is not None
-        lists = iter(grabbed)
         leaves, columns, corrections = list(self._schema.leaves), [], []
-        for i, leaf in enumerate(leaves):
-            own = [next(lists) for _ in _grabs(leaf, i in self._direct)]
-            if self._store and isinstance(leaf, Arrays) and i in self._direct:
-                columns.append(leaf.placed(self._store.memory, *own))
+        for i, (leaf, (data, lists)) in enumerate(zip(leaves, taken, strict=False)):
+            if self._store and isinstance(leaf, Arrays) and i in self._style.direct:
+                columns.append(leaf.placed(self._store.memory, *lists))
                 continue
             try:
-                columns.append(leaf.column(*own))
+                columns.append(leaf.column(data, *lists))
             except OverflowError:  # a Python int past 64 bits, which is cheaper to find here than in the loop
-                leaves[i] = self._objects
-                own = [list(map(self._objects.dumps, own[0])), list(map(self._objects.weigh, own[0]))]
-                columns.append(self._objects.column(*own))
+                leaves[i], blobs = self._objects, list(map(self._objects.dumps, lists[0]))
+                columns.append(Column.of_rows(self._objects.dtype, blobs))
+                lists = [[], [8] * count]
             if isinstance(leaves[i], Objects):
-                corrections.append(np.array(own[1]) - columns[-1].sizes())
+                corrections.append(np.array(lists[1]) - columns[-1].sizes())
         table = Table(Schema(self._schema.tree, tuple(leaves)), count, columns)
         if corrections:
             table.weights = sum(corrections, table.sizes())
@@ -182,65 +219,6 @@ def _merge(old: Schema, new: Schema, objects: Objects) -> Schema:
 
     tree = merge(old.tree, new.tree)
     return Schema(tree, tuple(leaves))
-
-
-def _grabs(leaf: Leaf, direct: bool) -> Sequence[str]:
-    if direct and isinstance(leaf, Arrays):
-        return (f"put({leaf.array()}, {{i}})", "{v}.shape")
-    return leaf.grab()
-
-
-@lru_cache(maxsize=256)
-def _compile(schema: Schema, direct: frozenset[int]) -> Callable[..., Any]:
-    constants: dict[str, Any] = {"DONE": _DONE}
-    checks: list[str] = []
-    grabs: list[str] = []
-    leaves = enumerate(schema.leaves)
-
-    def require(condition: str) -> None:
-        checks.append(f"if not ({condition}): return s")
-
-    def visit(tree: Tree, v: str) -> None:
-        if tree is None:
-            i, leaf = next(leaves)
-            constants.update({f"c{i}{name}": value for name, value in leaf.constants().items()})
-            require(leaf.matches().format(v=v, c=f"c{i}"))
-            grabs.extend(grab.format(v=v, c=f"c{i}", i=i) for grab in _grabs(leaf, i in direct))
-            return
-        size = len(tree.keys)
-        children = [f"{v}_{i}" for i in range(size)]
-        constants[f"{v}_type"] = tree.type
-        constants.update({f"{child}_key": key for child, key in zip(children, tree.keys, strict=True)})
-        require(f"type({v}) is {v}_type")
-        if issubclass(tree.type, tuple):
-            checks.append(f"[{', '.join(children)}] = {v}")
-        elif issubclass(tree.type, dict):
-            checks.append(f"[{', '.join(children)}] = {v}")  # the keys, whose order `map` must see too
-            require(" and ".join(f"{child} == {child}_key" for child in children) or "True")
-            checks.extend(f"{child} = {v}[{child}]" for child in children)
-        else:
-            require(f"len(getattr({v}, '__dict__', ())) <= {size}")
-            checks.extend(f"{child} = getattr({v}, {child}_key)" for child in children)
-        for child, name in zip(tree.children, children, strict=True):
-            visit(child, name)
-
-    visit(schema.tree, "s")
-    lists = range(max(len(grabs), 1))
-    # Nothing is appended until all is grabbed, so that a misfit leaves no half of a sample.
-    body = [*checks, *(f"g{i} = {grab}" for i, grab in enumerate(grabs or ["None"]))]
-    source = [
-        f"def capture(samples, stop, put, {', '.join(f'append{i}' for i in lists)}):",
-        "  for s in samples:",
-        "    try:",
-        *(f"      {line}" for line in body),
-        "    except Exception: return s",
-        *(f"    append{i}(g{i})" for i in lists),
-        "    if stop: break",
-        "  return DONE",
-    ]
-    exec(compile("\n".join(source), "<shmloader capture>", "exec"), constants)
-    loop: Callable[..., Any] = constants["capture"]
-    return loop
 
 
 def _unsendable(sample: Any, objects: Objects) -> SampleError:

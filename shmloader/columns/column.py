@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, view_as
+from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, ints_of, view_as
 
 LARGE_ROW = 16 << 10
 """From this many bytes a row, copies matter more than Python calls."""
@@ -27,6 +27,8 @@ class Column:
     shape: tuple[int, ...] | Ints
     data: Bytes
     starts: Ints | None = None
+    unit: int = 1
+    """The bytes that `starts` count in. Rows gather fastest if it is their size."""
 
     @classmethod
     def of_array(cls, array: Array) -> "Column":
@@ -36,15 +38,18 @@ class Column:
     @classmethod
     def of_rows(cls, dtype: np.dtype[Any], rows: Sequence[bytes], shapes: Any = None) -> "Column":
         """Rows from their bytes. Without `shapes` they have one axis."""
-        if shapes is None:
-            lengths = list(map(len, rows))
-            if lengths.count(lengths[0]) == len(rows):
-                shape: Any = (lengths[0] // dtype.itemsize,)
-            else:
-                shape = np.array(lengths, np.int64)[:, None] // dtype.itemsize
-        else:
+        return cls.of_bytes(dtype, np.frombuffer(b"".join(rows), np.uint8), list(map(len, rows)), shapes)
+
+    @classmethod
+    def of_bytes(cls, dtype: np.dtype[Any], data: Bytes, sizes: list[int], shapes: Any = None) -> "Column":
+        """The same, from the rows end to end and the bytes of each."""
+        if shapes is not None:
             shape = shared_shape(shapes)
-        return Column(dtype, len(rows), shape, np.frombuffer(b"".join(rows), np.uint8))
+        elif sizes[0] * len(sizes) == len(data) and sizes.count(sizes[0]) == len(sizes):
+            shape = (sizes[0] // dtype.itemsize,)
+        else:
+            shape = ints_of(sizes)[:, None] // dtype.itemsize
+        return Column(dtype, len(sizes), shape, data)
 
     def shapes(self) -> Ints:
         if isinstance(self.shape, tuple):
@@ -68,19 +73,19 @@ class Column:
 
     def row_starts(self) -> Ints:
         if self.starts is not None:
-            return self.starts
+            return self.starts if self.unit == 1 else self.starts * self.unit
         size = self.row_bytes()
         return bounds_of(self.sizes())[:-1] if size is None else np.arange(self.count) * size
 
     def take(self, rows: Ints | slice) -> Self:
         """Some of the rows. No data is copied."""
-        size = self.row_bytes()
-        if self.starts is None and size is not None and not isinstance(rows, slice):
-            starts = rows * size
+        size, unit = self.row_bytes(), self.unit
+        if self.starts is None and size is not None:
+            starts, unit = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows, size
         else:
-            starts = self.row_starts()[rows]
+            starts = (self.row_starts() if self.starts is None else self.starts)[rows]
         shape = self.shape if isinstance(self.shape, tuple) else self.shape[rows]
-        return replace(self, count=len(starts), shape=shape, starts=starts)
+        return replace(self, count=len(starts), shape=shape, starts=starts, unit=unit)
 
     def resident(self) -> "Column":
         """The same rows, with their bytes in `data`. See `FiledColumn`."""
@@ -95,11 +100,15 @@ class Column:
             out[:] = self.data
         elif size is None:
             source, target, at = self.data.data, out.data, 0
-            for start, length in zip(self.starts.tolist(), self.sizes().tolist(), strict=True):
+            for start, length in zip(self.row_starts().tolist(), self.sizes().tolist(), strict=True):
                 target[at : at + length] = source[start : start + length]
                 at += length
+        elif size == self.unit:
+            # Several times as fast as the general way. "clip" spares `take` a buffered copy.
+            lines = self.data[: len(self.data) // size * size].reshape(-1, size)
+            lines.take(self.starts, 0, out.reshape(-1, size), "clip")
         else:
-            gather(self.data, self.starts, out.reshape(-1, size))
+            gather(self.data, self.row_starts(), out.reshape(-1, size))
 
     def copy(self) -> "Column":
         """The rows end to end, in writable memory of their own."""
@@ -135,13 +144,9 @@ def shared_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | Ints:
 def gather(data: Bytes, starts: Ints, out: Bytes) -> None:
     """Fill each line of `out` from its start in `data`."""
     width = out.shape[1]
-    lines = starts // width
     if width >= LARGE_ROW:
         for line, start in zip(out, starts.tolist(), strict=True):
             line[:] = data[start : start + width]
-    elif (lines * width == starts).all():
-        # Several times as fast as the general way. "clip" spares `take` a buffered copy.
-        data[: len(data) // width * width].reshape(-1, width).take(lines, 0, out, "clip")
     else:
         windows = np.ndarray((len(data) - width + 1,), f"V{width}", data, strides=(1,))
         out.view(windows.dtype)[:, 0] = windows[starts]

@@ -2,7 +2,7 @@
 
 A leaf speaks for the capture loop in source text, because that loop is compiled: `matches` is the
 test that a value is of this kind, and `grab` the expressions that copy it. In both, `{v}` is the
-value and `{c}` the prefix of the names that `constants` defines.
+value, `{c}` the prefix of the names that `constants` defines, and `{write}` takes the column's bytes.
 """
 
 import pickle
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import view_as
+from shmloader.arrays import Bytes, ints_of, view_as
 from shmloader.columns import pickling, tensors
 from shmloader.columns.column import Column, shared_shape
 from shmloader.columns.tree import open_container
@@ -34,11 +34,11 @@ class Leaf:
         raise NotImplementedError
 
     def grab(self) -> tuple[str, ...]:
-        return ("{v}",)
+        return ("{write}({v})",)
 
-    def column(self, *grabbed: list[Any]) -> Column:
-        """The column of what `grab` gave for some samples, a list for each expression."""
-        return Column.of_rows(self.dtype, grabbed[0])
+    def column(self, data: Bytes, *grabbed: list[Any]) -> Column:
+        """The column of what `grab` wrote and gave for some samples, a list for each expression."""
+        return Column.of_bytes(self.dtype, data, grabbed[0])
 
     def values(self, column: Column) -> list[Any]:
         """Copies of the values, as they were captured."""
@@ -64,12 +64,12 @@ class Arrays(Leaf):
     def array(self) -> str:
         return "{v}"
 
-    def grab(self) -> tuple[str, ...]:
-        data = f"{self.array()}.tobytes()"
+    def grab(self, strided: bool = False) -> tuple[str, ...]:
+        data = "{write}(" + self.array() + ".tobytes()" * strided + ")"
         return (data,) if self.ndim == 1 else (data, "{v}.shape")
 
-    def column(self, *grabbed: list[Any]) -> Column:
-        return Column.of_rows(self.dtype, *grabbed)
+    def column(self, data: Bytes, *grabbed: list[Any]) -> Column:
+        return Column.of_bytes(self.dtype, data, *grabbed)
 
     def values(self, column: Column) -> list[Any]:
         return self.views(column.copy())
@@ -122,7 +122,12 @@ class Numbers(Leaf):
         has_unit = self.dtype.kind in "mM"
         return "type({v}) is {c}type" + " and {v}.dtype == {c}dtype" * has_unit
 
-    def column(self, *grabbed: list[Any]) -> Column:
+    def grab(self) -> tuple[str, ...]:
+        return ("{v}",)
+
+    def column(self, data: Bytes, *grabbed: list[Any]) -> Column:
+        if self.dtype.kind == "i" and not self.numpy:
+            return Column.of_array(ints_of(grabbed[0]))
         return Column.of_array(np.fromiter(grabbed[0], self.dtype, len(grabbed[0])))
 
     def values(self, column: Column) -> list[Any]:
@@ -152,7 +157,7 @@ class Lists(Leaf):
 
     def grab(self) -> tuple[str, ...]:
         code = "q" if self.dtype.kind == "i" else "d"
-        return (f"{{c}}pack('%d{code}' % len({{v}}), *{{v}})",)
+        return (f"{{write}}({{c}}pack('%d{code}' % len({{v}}), *{{v}}))",)
 
     def values(self, column: Column) -> list[Any]:
         return [row.tolist() for row in column.resident().arrays()]
@@ -176,7 +181,7 @@ class Texts(Blobs):
         return "type({v}) is str"
 
     def grab(self) -> tuple[str, ...]:
-        return ("{v}.encode('utf-8', 'surrogatepass')",)
+        return ("{write}({v}.encode('utf-8', 'surrogatepass'))",)
 
     def values(self, column: Column) -> list[Any]:
         return [blob.decode("utf-8", "surrogatepass") for blob in column.blobs()]
@@ -188,7 +193,7 @@ class Nones(Blobs):
         return "{v} is None"
 
     def grab(self) -> tuple[str, ...]:
-        return ("b''",)
+        return ("{write}(b'')",)
 
     def values(self, column: Column) -> list[Any]:
         return [None] * column.count
@@ -211,7 +216,7 @@ class Objects(Blobs):
         return "True"
 
     def grab(self) -> tuple[str, ...]:
-        return ("({c}blob := {c}dumps({v}))", "{c}weigh({v}, {c}blob)")
+        return ("{write}({c}blob := {c}dumps({v}))", "{c}weigh({v}, {c}blob)")
 
     def values(self, column: Column) -> list[Any]:
         return list(map(self.loads, column.blobs()))

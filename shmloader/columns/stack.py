@@ -205,7 +205,7 @@ class Stacker:
         full = [(b - a, *shape) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True)]
         starts = bounds_of([round_up(prod(shape) * column.dtype.itemsize) for shape in full]).tolist()
         pieces = _Pieces(self.allocate(starts.pop()), column.dtype, full, starts)
-        column.starts = column.row_starts()
+        column.starts, column.unit = column.row_starts(), 1
         for out, low, (a, b) in zip(pieces, span.low, pairwise(bounds), strict=True):
             pad_rows(column.take(slice(a, b)), low, value, pad.side == "left", out)
         return pieces

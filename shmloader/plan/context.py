@@ -14,7 +14,7 @@ from shmloader.plan.scheduler import STRIKES, Scheduler, Task
 from shmloader.plan.settings import Settings
 from shmloader.plan.slots import Slots
 
-_TASK_BYTES = 8 << 20
+_TASK_BYTES = 32 << 20
 
 
 class Context:
@@ -29,7 +29,10 @@ class Context:
         self.paces: defaultdict[tuple[str, int], Pace] = defaultdict(Pace)
         """By the kind of work and the source."""
         self.window_bytes: dict[int, int] = {}
+        self.window_sizes: dict[int, int] = {}
         self.window_samples = 0
+        self.slack = 0
+        """How many samples more than are wanted may be read, so that tasks are not small."""
         self.pass_sizes: dict[int, int] = {}
         """By source: how many rows its window saw in the last pass."""
         self.mixed: Counter[int] = Counter()

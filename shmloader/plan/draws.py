@@ -6,6 +6,7 @@ import xxhash
 from shmloader.arrays import Array, Ints
 
 _LARGEST_TABLE = 1 << 22
+_IN_CACHE = 1 << 15
 
 
 def key_of(*parts: int | str) -> int:
@@ -20,10 +21,11 @@ def random_words(key: int, count: int) -> Array:
 
 def permutation(key: int, count: int) -> Ints:
     """Sorting random words that carry their index is faster than shuffling, once they outgrow the cache."""
-    index_bits = np.uint64(count.bit_length())
     words = random_words(key, count)
-    words <<= index_bits
-    words |= np.arange(count, dtype=np.uint64)
+    for start in range(0, count, _IN_CACHE):
+        piece = words[start : start + _IN_CACHE]
+        piece <<= np.uint64(count.bit_length())
+        piece |= np.arange(start, start + len(piece), dtype=np.uint64)
     words.sort()
     words &= np.uint64((1 << count.bit_length()) - 1)
     return words.view(np.int64)

@@ -16,8 +16,7 @@ from shmloader.plan.rows import RowQueue, Rows, take_turns
 from shmloader.plan.scheduler import STRIKES, Handle, Task
 from shmloader.plan.stream import Position, Stream, split
 
-_MOST_ROWS = 4096
-"""Of one read, so that a block is still in the cache when it is gathered."""
+_MOST_ROWS = 20_000
 
 
 _SURELY_ENDLESS = 2_000
@@ -156,7 +155,7 @@ class Interleave(Stream):
 
     def _request(self, missing: int) -> None:
         context, lanes = self._run.context, len(self._lanes)
-        share = -(-missing // lanes)
+        share, slack = -(-missing // lanes), context.slack // lanes
         most = min(self._pace.count(context.task_bytes()), _MOST_ROWS)
         places: Iterable[tuple[int, _Shard]] = enumerate(self._lanes)
         if not context.shape.ordered:
@@ -164,8 +163,9 @@ class Interleave(Stream):
             places = ((0, shard) for shard in sorted(self._lanes, key=lambda shard: shard.seconds))
         for place, shard in places:
             room = share - shard.ready
-            if shard.handle and not shard.task and place < missing and (room >= min(most, (share + 1) // 2)):
-                self._read(shard, min(room, most), self._rows + place + shard.ready * lanes)
+            is_due = room > 0 and room + slack >= min(most, (share + 1) // 2)
+            if is_due and shard.handle and not shard.task and place < missing:
+                self._read(shard, min(room + slack, most), self._rows + place + shard.ready * lanes)
         if self._placement and self._pace.large:
             return  # a shard that has no turn yet could not be placed
         running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))
@@ -177,7 +177,7 @@ class Interleave(Stream):
             running += 1
         for shard in self._upcoming:
             if shard.handle and not shard.task and not shard.ready and ahead < missing:
-                self._read(shard, min(share, most), None)
+                self._read(shard, min(share + slack, most), None)
 
     def _read(self, shard: _Shard, count: int, first_position: int | None) -> None:
         assert shard.handle is not None

@@ -120,9 +120,9 @@ def concat(pieces: Sequence[Rows]) -> Rows:
         if piece.shelf not in offsets:
             offsets[piece.shelf] = len(blocks) << ROW_BITS
             blocks += piece.shelf.blocks
-    refs = np.concatenate([piece.refs for piece in pieces])
-    if len(offsets) > 1:
-        refs += np.repeat([offsets[piece.shelf] for piece in pieces], [len(piece.refs) for piece in pieces])
+    refs, at = np.empty(sum(len(piece.refs) for piece in pieces), np.int64), 0
+    for piece in pieces:
+        np.add(piece.refs, offsets[piece.shelf], refs[at : (at := at + len(piece.refs))])
     sizes = pieces[0].sizes
     if not all(isinstance(piece.sizes, int) and piece.sizes == sizes for piece in pieces):
         sizes = np.concatenate([piece.each_size() for piece in pieces])
@@ -145,6 +145,9 @@ class RowQueue:
             self.ready += len(rows)
 
     def take(self, count: int) -> Rows:
+        return concat(self.take_pieces(count))
+
+    def take_pieces(self, count: int) -> list[Rows]:
         self.ready -= count
         self.taken += count
         taken = []
@@ -156,7 +159,7 @@ class RowQueue:
                 self.pieces.appendleft(rest.compact() if len(rest) < len(rest.shelf.blocks) else rest)
             taken.append(piece)
             count -= len(piece)
-        return concat(taken)
+        return taken
 
 
 Queue = TypeVar("Queue", bound=RowQueue)

@@ -76,4 +76,6 @@ class Settings:
     prefetch_samples: int | None = None
     prefetch_batches: int | None = None
     memory: int = 1 << 32
+    free_memory: int = 1 << 33
+    """This rank's share of what was free on opening."""
     timeout: Timeout = field(default_factory=Timeout)

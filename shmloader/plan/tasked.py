@@ -17,7 +17,7 @@ from shmloader.plan.rows import Block, Rows
 from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.stream import Opener, Position, Stream, skipped, split
 
-_MOST_INPUTS = 4096
+_MOST_INPUTS = 20_000
 
 
 @dataclass(eq=False)
@@ -71,8 +71,11 @@ class _Tasked(Stream):
         self._emit_finished()
         wanted = self._missing(want) / self._pace.outputs
         in_hand = sum(len(job.inputs) for job in self._jobs)
-        self._input.pump(math.ceil(min(wanted, 1 << 20)) - in_hand)
-        self._submit(math.ceil(wanted) - in_hand, in_hand)
+        allowed = math.ceil(wanted) - in_hand
+        if allowed > 0:
+            allowed += int(self._run.context.slack / max(self._pace.outputs, 1) / 2)
+        self._input.pump(min(allowed, 1 << 20))
+        self._submit(allowed, in_hand)
         self._emit_finished()
         if not self._jobs and self._input.drained:
             self._end(self._input.failure)

@@ -1,6 +1,8 @@
 """Consecutive windows of a stream, each repeated for `reuse` and permuted whole."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from shmloader.plan.context import Pass
 from shmloader.plan.draws import permutation
 from shmloader.plan.failure import Failure
 from shmloader.plan.placement import Placement
-from shmloader.plan.rows import Rows
+from shmloader.plan.rows import concat
 from shmloader.plan.stream import Opener, Position, Stream, split
 
 
@@ -35,7 +37,8 @@ class Window(Stream):
         super().__init__(*split(position))
         (before, self._start), _ = split(position, (None, 0))
         self._run, self._rule = run, rule
-        self._weighed: dict[Rows, int] = {}
+        self._totals = [0]
+        """The bytes before each piece that the input has ready, and after the last."""
         self._forecast = _Forecast(run, rule, self._start)
         if placement and rule.permute:
             placement.destination = self._forecast.destination
@@ -62,17 +65,20 @@ class Window(Stream):
         rule, source, context = self._rule, self._input, self._run.context
         if not source.ready:
             return 0
-        self._weighed = {piece: self._weighed.get(piece) or piece.nbytes() for piece in source.pieces}
-        nbytes = sum(self._weighed.values())
+        for piece in islice(source.pieces, len(self._totals) - 1, None):
+            self._totals.append(self._totals[-1] + piece.nbytes())
+        nbytes = self._totals[-1]
         mean = nbytes / source.ready
         self._forecast.size = size = self._rounded(
             rule.most_bytes / mean if rule.most_bytes and mean else rule.most_rows
         )
-        context.window_samples = size
+        context.window_samples = context.window_sizes[rule.source] = size
         count = self._rounded(rule.most_rows)
         if rule.most_bytes is not None and nbytes > rule.most_bytes:
-            totals = np.concatenate([piece.each_size() for piece in source.pieces]).cumsum()
-            count = self._rounded(int(np.searchsorted(totals, rule.most_bytes, "right")))
+            whole = bisect_right(self._totals, rule.most_bytes) - 1
+            totals = self._totals[whole] + source.pieces[whole].each_size().cumsum()
+            before = sum(map(len, islice(source.pieces, whole)))
+            count = self._rounded(before + int(totals.searchsorted(rule.most_bytes, "right")))
         if rule.in_ring:
             context.window_bytes[rule.source] = int(mean * size)
             if mean * min(source.ready, count) > context.settings.memory:
@@ -95,16 +101,16 @@ class Window(Stream):
         return max(int(min(rows, self._rule.most_rows)) // batch, 1) * batch
 
     def _close(self, count: int) -> None:
-        rows, rule = self._input.take(count), self._rule
-        if count > 1 << 16:
-            rows = Rows(
-                rows.shelf, rows.refs, rows.nbytes() // count, rows.lengths
-            )  # spares permuting the sizes
+        pieces, rule = self._input.take_pieces(count), self._rule
+        if count > 1 << 16:  # the mean will do from here on, and need not be permuted
+            mean = sum(piece.nbytes() for piece in pieces) // count
+            pieces = [replace(piece, sizes=mean) for piece in pieces]
+        rows = concat(pieces)
         if rule.permute:
             order = self._forecast.order(self._start, count * rule.reuse)
             rows = rows[order % count if rule.reuse > 1 else order]
         self._start = self._forecast.start = self._start + count
-        self._weighed = {}
+        self._totals = [0]
         self._emit(rows)
         self._mark([self._input.position(), self._start])
 
@@ -114,6 +120,7 @@ class _Forecast:
 
     def __init__(self, run: Pass, rule: WindowRule, start: int) -> None:
         self.start, self.size = start, rule.most_rows if rule.most_bytes is None else None
+        self.size = self.size or run.context.window_sizes.get(rule.source)
         self._run, self._source = run, rule.source
         self._inverses: dict[tuple[int, int], Ints] = {}
 

@@ -104,7 +104,7 @@ class Assembler:
 
     def _send(self, batches: Iterable[Any], parcel: ParcelWriter) -> None:
         try:
-            parcel.add(batches)
+            parcel.add(self._job.finish(batches) if self._job.finish else batches)
         except Exception as error:
             raise SampleError(f"a batch cannot be sent to the caller: {error}") from error
 

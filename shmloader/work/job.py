@@ -1,6 +1,6 @@
 """All of the user's code and data that a worker needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,3 +18,5 @@ class Job:
     collate: Callable[[list[Any]], Any] | None
     map_batch: Callable[[Any], Any] | None
     skips_errors: bool
+    finish: Callable[[Iterable[Any]], Iterable[Any]] | None = None
+    """A framework's last step on each run of batches."""

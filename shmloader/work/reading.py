@@ -25,6 +25,9 @@ from shmloader.work.arena import Arena
 from shmloader.work.job import Job
 from shmloader.work.shards import BatchShard, Diverged, SampleShard, Shard
 
+_IN_CACHE = 3 << 20
+"""Decoded chunks are copied to the ring as soon as they have this many bytes."""
+
 
 @dataclass
 class _Open:
@@ -122,7 +125,7 @@ class Reader:
         tables: list[Table] = []
         failures: list[Output] = []
         deadline = time.perf_counter() + 2 * TASK_SECONDS
-        result = Result()
+        result, nbytes, measure = Result(), 0, self.measurer(order.measure)
         for start, count in zip(order.starts, order.counts, strict=True):
             chunk, row = source.chunk_of(start)
             result.consumed += 1
@@ -138,9 +141,12 @@ class Reader:
             )
             table.schema = table.schema._replace(leaves=tuple(leaves))
             tables.append(table if count == table.count else table.take(slice(row, row + count)))
+            if (nbytes := nbytes + sum(len(column.data) for column in table.columns)) >= _IN_CACHE:
+                result.outputs += arena.pack(tables, measure)
+                tables, nbytes = [], 0
             if time.perf_counter() > deadline:
                 break
-        result.outputs = [*arena.pack(tables, self.measurer(order.measure)), *failures]
+        result.outputs += [*arena.pack(tables, measure), *failures]
         return result
 
     def measurer(self, measure: bool) -> Callable[[Table], Ints] | None:

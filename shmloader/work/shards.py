@@ -14,7 +14,7 @@ import xxhash
 from shmloader import checks
 from shmloader.columns.batches import table_of_batch
 from shmloader.columns.capture import Capture, Store
-from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.column import LARGE_ROW, gather
 from shmloader.columns.leaves import Objects
 from shmloader.columns.table import Table
 from shmloader.errors import ConfigError, LoaderError, WorkerError
@@ -196,16 +196,19 @@ def _agree(digest: int | None, expected: int) -> bool:
 
 def _digest(tables: Sequence[Table]) -> int:
     """An even number that JSON can hold. Of large rows only the sizes and the middle count."""
-    digest = xxhash.xxh3_64()
-    for table in tables:
+    total = 0
+    for place, table in enumerate(tables):
         for leaf, column in zip(table.schema.leaves, table.columns, strict=True):
             nbytes = column.nbytes()
+            digest = xxhash.xxh3_64(seed=nbytes + (place << 40))
             if nbytes >= LARGE_ROW * table.count and not isinstance(leaf, Objects):
-                for start, size in zip(column.row_starts().tolist(), column.sizes().tolist(), strict=True):
-                    digest.update(column.data[start + size // 2 : start + size][:1024].data)
+                sizes = column.sizes()
+                middles = np.compress(sizes >= 256, column.row_starts() + sizes // 2)
+                gather(column.data, middles, probes := np.empty((len(middles), 128), np.uint8))
+                digest.update(probes.data)
             elif not isinstance(leaf, Objects) or b"cloudpickle" not in column.packed().tobytes():
                 digest.update(column.packed().data)  # but not a class by value, whose pickle has a random id
             else:
                 continue
-            digest.update(b"%d" % nbytes)
-    return digest.intdigest() >> 13 << 1
+            total += digest.intdigest()  # a sum, since the order of a dict's keys must not count
+    return total % (1 << 51) << 1
