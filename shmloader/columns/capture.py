@@ -121,7 +121,7 @@ class Capture:
         elif (merged := _merge(self._schema, own, self._objects)) != self._schema:
             self._reshape(merged, Style(strided=True))
         assert self._schema is not None
-        # If it still does not fit, an array is strided, the store is full, or a type only looks like its column's.
+        # If it still does not fit, an array is strided, the store is full, or a type only looks right.
         styles = (self._style._replace(strided=True), Style(strided=True))
         for fallback in (
             *((self._schema, style) for style in styles),

@@ -1,7 +1,7 @@
 """Which fields of a batch are padded, to what shape, and the padding itself."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -95,32 +95,41 @@ def fill_value(pad: Pad, dtype: np.dtype[Any], names: Names) -> Array:
     )
 
 
-def pad_rows(column: Column, low: Sequence[int], value: Array, left: bool, out: Array) -> None:
-    """Write the rows, whose shapes are at least `low`, into `out` and fill the rest."""
-    if not out.size:
-        return
-    count, length, *rest = out.shape
-    width = out.nbytes // count
-    lengths = column.shapes()[:, 0]
-    if list(low[1:]) == rest and width < LARGE_ROW:
-        # Copy a whole width from where each row lies, and overwrite what came along with it.
-        starts = column.row_starts()
-        if left:
-            starts = starts - (length - lengths) * (width // length)
-        if (not left or starts.min() >= 0) and starts.max() + width <= len(column.data):
-            gather(column.data, starts, out.reshape(count, -1).view(np.uint8))
-            if low[0] < length:
-                tail = (out[:, ::-1] if left else out)[:, low[0] :]
-                tail[np.arange(low[0], length) >= lengths[:, None]] = value
+class Padder:
+    """Writes runs of a column's rows into padded arrays."""
+
+    def __init__(self, column: Column, value: Array, left: bool) -> None:
+        self._column = replace(column, starts=column.row_starts(), unit=1)
+        if column.starts is None and not left and len(column.data) < LARGE_ROW * column.count:
+            self._column.data = np.concatenate([column.data, np.empty(LARGE_ROW, np.uint8)])  # see `fill`
+        self._value, self._left = value, left
+        self._lengths = column.shapes()[:, 0]
+        # Where each row touches the side of the batch that is not padded.
+        self._edges = self._column.row_starts() + (column.sizes() if left else 0)
+        self._room = int(self._edges.min()) if left else len(self._column.data) - int(self._edges.max())
+
+    def fill(self, out: Array, start: int, low: Sequence[int]) -> None:
+        """Write the rows from `start` on, whose shapes are at least `low`, and pad the rest of `out`."""
+        count, length, *rest = out.shape
+        rows, width = slice(start, start + count), out.nbytes // count
+        if list(low[1:]) != rest or not 0 < width < LARGE_ROW or width > self._room:
+            for target, row in zip(out, self._column.take(rows).arrays(), strict=True):
+                self._fill_row(target, row)
             return
-    for target, row in zip(out, column.arrays(), strict=True):
-        for size in row.shape:  # each axis in turn: fill its margin, and go on with the rest
-            margin = len(target) - size
-            target[slice(margin) if left else slice(size, None)] = value
-            target = (
-                np.moveaxis(target, 0, -1)[..., margin:] if left else np.moveaxis(target, 0, -1)[..., :size]
-            )
-        target[...] = row
+        # Copy a whole width from where each row lies, and overwrite what came along with it.
+        starts = self._edges[rows] - width if self._left else self._edges[rows]
+        gather(self._column.data, starts, out.reshape(count, -1).view(np.uint8))
+        if low[0] < length:
+            tail = (out[:, ::-1] if self._left else out)[:, low[0] :]
+            tail[np.arange(low[0], length) >= self._lengths[rows, None]] = self._value
+
+    def _fill_row(self, target: Array, row: Array) -> None:
+        inside: tuple[slice, ...] = ()
+        for size, whole in zip(row.shape, target.shape, strict=True):
+            if size < whole:
+                target[*inside, slice(whole - size) if self._left else slice(size, None)] = self._value
+            inside += (slice(whole - size, None) if self._left else slice(size),)
+        target[inside] = row
 
 
 def mask_of(shapes: Ints, shape: Sequence[int], left: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
             if not (value.flags.c_contiguous and value.flags.writeable):
                 value = value.copy()
-            return view_as, (pickle.PickleBuffer(bytes_of(value).data), value.dtype, value.shape)
+            data: Any = bytes_of(value)  # not a memoryview, which crashes the collector in a cycle with this
+            return view_as, (pickle.PickleBuffer(data), value.dtype, value.shape)
         if isinstance(value, type) and value in _token_of_class:
             return _shared_class, (_token_of_class[value],)
         return self.reduce_common(value)
@@ -46,7 +48,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_common(self, value: Any) -> Any:
         if is_plain_tensor(value):
             return reduce_tensor(value)
-        if isinstance(value, io.TextIOWrapper | io.BufferedReader | io.BufferedRandom | io.FileIO):
+        is_file = isinstance(value, io.TextIOWrapper | io.BufferedReader | io.BufferedRandom | io.FileIO)
+        if is_file and value is not sys.stdout and value is not sys.stderr:
             # cloudpickle would pass a text file on as a StringIO of its contents.
             raise TypeError(f"cannot pickle the open file {getattr(value, 'name', value)!r}")
         return super().reducer_override(value)

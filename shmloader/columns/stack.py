@@ -11,10 +11,11 @@ import numpy as np
 from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, round_up, view_as
 from shmloader.columns.column import LARGE_ROW, Column
 from shmloader.columns.leaves import Lists, Objects
-from shmloader.columns.padding import Padding, Rule, covers, fill_value, mask_of, pad_rows, padded_shape
-from shmloader.columns.regular import Field, regularize, shape_error
+from shmloader.columns.padding import Padder, Padding, covers, fill_value, padded_shape
+from shmloader.columns.regular import Field, regularize
+from shmloader.columns.spans import Span, add_extras, choose_rules
 from shmloader.columns.table import Table
-from shmloader.columns.tree import Names, Tree, builder, describe, graft, leaf_names
+from shmloader.columns.tree import Tree, builder, graft, leaf_names
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
@@ -34,6 +35,15 @@ class Stacked:
     def __iter__(self) -> Iterator[Any]:
         build = builder(self.tree)
         return map(build, *self.leaves) if self.leaves else (build() for _ in self.bounds[1:])
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def replacing(self, batch: int, value: Any) -> "Stacked":
+        """A run of one batch, in which a value stands for this batch."""
+        lengths = {name: (each, [True]) for name, each in self.lengths_of(batch).items()}
+        rows = self.bounds[batch + 1] - self.bounds[batch]
+        return Stacked(None, [0, rows], [[value]], lengths, (0, 0) if batch else self.cells)
 
     def lengths_of(self, batch: int) -> dict[str, Ints]:
         rows = slice(*self.bounds[batch : batch + 2])
@@ -102,8 +112,8 @@ class Stacker:
                 raise SampleError(
                     f"`pad` names the field {key!r}, which the samples lack: their fields are {known}"
                 )
-        spans = {i: _Span(f, names[i], bounds) for i, f in enumerate(fields) if isinstance(f, Column)}
-        self._choose_rules({i: span for i, span in spans.items() if span.low[0]})
+        spans = {i: Span(f, names[i], bounds) for i, f in enumerate(fields) if isinstance(f, Column)}
+        choose_rules(self.padding, {i: span for i, span in spans.items() if span.low[0]})
         stacked = Stacked(tree, bounds, [])
         extras: dict[str, list[Array]] = {}
         for i, values in enumerate(fields):
@@ -125,28 +135,7 @@ class Stacker:
             stacked.tree = _as_dicts(stacked.tree)
         return stacked
 
-    def _choose_rules(self, spans: dict[int, "_Span"]) -> None:
-        """Settle, from each batch's own rows, which of its fields are padded."""
-        blanket = self.padding.blanket
-        for span in spans.values():
-            named = self.padding.rule_for(span.names)
-            span.rules = [
-                named or (blanket if low != high else None)
-                for low, high in zip(span.low, span.high, strict=True)
-            ]
-        if blanket is None or not spans:
-            return
-        for batch in range(len(next(iter(spans.values())).rules)):
-            alike = {i: span.high[batch] for i, span in spans.items() if span.rules[batch] is None}
-            padded = [
-                span.high[batch][0] if span.low[batch][0] == span.high[batch][0] else -1
-                for span in spans.values()
-                if span.rules[batch]
-            ]
-            for i in self.padding.also_padded(padded, alike):
-                spans[i].rules[batch] = blanket
-
-    def _series(self, span: "_Span", stacked: Stacked, extras: dict[str, list[Array]]) -> Iterable[Any]:
+    def _series(self, span: Span, stacked: Stacked, extras: dict[str, list[Array]]) -> Iterable[Any]:
         """One field's value in each batch."""
         column, bounds = span.column, stacked.bounds
         span.require_a_rule()
@@ -167,7 +156,7 @@ class Stacker:
                 stacked.cells[0] + column.nbytes() // column.dtype.itemsize,
                 stacked.cells[1] + cells,
             )
-            _add_extras(rule, span, shapes, bounds, extras)
+            add_extras(rule, span, shapes, bounds, extras)
         if isinstance(column.shape, tuple) and shapes.count(column.shape) == len(shapes):
             if rule:
                 fill_value(rule, column.dtype, span.names)  # a wrong value should fail at once, not one day
@@ -197,60 +186,16 @@ class Stacker:
             column.copy_to(data)
         return view_as(data, column.dtype, (column.count, *column.shape))
 
-    def _padded(
-        self, span: "_Span", pad: Pad, shapes: Sequence[tuple[int, ...]], bounds: list[int]
-    ) -> _Pieces:
+    def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], bounds: list[int]) -> _Pieces:
         column = span.column.resident()
         value = fill_value(pad, column.dtype, span.names)
         full = [(b - a, *shape) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True)]
         starts = bounds_of([round_up(prod(shape) * column.dtype.itemsize) for shape in full]).tolist()
         pieces = _Pieces(self.allocate(starts.pop()), column.dtype, full, starts)
-        column.starts, column.unit = column.row_starts(), 1
-        for out, low, (a, b) in zip(pieces, span.low, pairwise(bounds), strict=True):
-            pad_rows(column.take(slice(a, b)), low, value, pad.side == "left", out)
+        padder = Padder(column, value, pad.side == "left")
+        for out, low, start in zip(pieces, span.low, bounds, strict=False):
+            padder.fill(out, start, low)
         return pieces
-
-
-class _Span:
-    """A field's smallest and largest shape in each batch, and its rule there."""
-
-    def __init__(self, column: Column, names: Names, bounds: list[int]) -> None:
-        self.column, self.names, self.bounds = column, names, bounds
-        if isinstance(column.shape, tuple):
-            self.low = self.high = [list(column.shape)] * (len(bounds) - 1)
-        else:
-            self.low = np.minimum.reduceat(column.shape, bounds[:-1]).tolist()
-            self.high = np.maximum.reduceat(column.shape, bounds[:-1]).tolist()
-        self.rules: list[Rule | None] = [None] * len(self.low)
-
-    def require_a_rule(self) -> None:
-        for start, low, high, rule in zip(self.bounds, self.low, self.high, self.rules, strict=False):
-            if rule is None and low != high:
-                shapes = self.column.shapes()[start:]
-                raise shape_error(
-                    self.names, shapes[0].tolist(), shapes[(shapes != shapes[0]).any(axis=1)][0].tolist()
-                )
-
-
-def _add_extras(
-    pad: Pad, span: _Span, shapes: Sequence[Sequence[int]], bounds: list[int], extras: dict[str, Any]
-) -> None:
-    for key, is_mask in ((pad.mask, True), (pad.lengths, False)):
-        if key is None:
-            continue
-        series = extras.setdefault(key, [None] * len(shapes))
-        for batch, (a, b) in enumerate(pairwise(bounds)):
-            if span.rules[batch] is None:
-                continue
-            rows = span.column.shapes()[a:b]
-            extra = mask_of(rows, shapes[batch], pad.side == "left") if is_mask else rows[:, 0].copy()
-            if series[batch] is not None and not np.array_equal(series[batch], extra):
-                raise SampleError(
-                    f"{describe(span.names)} and another field of different "
-                    f"lengths both add the key {key!r}. "
-                    "Give each its own: pad={field: Pad(mask=..., lengths=...)}."
-                )
-            series[batch] = extra
 
 
 def _needs_a_look(leaf: Any, column: Column) -> bool:

@@ -15,24 +15,9 @@ from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import RowQueue, Rows, take_turns
 from shmloader.plan.scheduler import STRIKES, Handle, Task
 from shmloader.plan.stream import Position, Stream, split
+from shmloader.plan.suspicions import Suspicions
 
 _MOST_ROWS = 20_000
-
-
-_SURELY_ENDLESS = 2_000
-_UNOPENED = (
-    "{unopened:,} of the generator's {count:,} shards have not been opened after "
-    "{rows:,} samples, because none "
-    "of the {interleave} that are open has ended. If the shards are endless, the others never will be: pass "
-    "max_per_shard to from_generator, or interleave={count}."
-)
-_IDENTICAL = (
-    "all {count} open shards of the generator begin with the same sample. If the "
-    "function ignores its shard, every "
-    "sample comes once for each shard. Have it yield its own part, as in `for i in "
-    "range(shard, len(data), shards)`, "
-    "or leave out `shards` and move the slow part into `.map(...)`."
-)
 
 
 class _Shard(RowQueue):
@@ -76,7 +61,7 @@ class Interleave(Stream):
         first_lanes = [(turn, 0, None) for turn in range(min(outline.interleave, self._count))]
         (lanes, self._next, self._rows), _ = split(position, (first_lanes, len(first_lanes), 0))
         self._lanes = deque(self._open(*lane) for lane in lanes)
-        self._has_compared = False
+        self._suspicions = Suspicions(run, outline, self._count)
         self._upcoming: deque[_Shard] = deque()
         """Shards that are read ahead of their turn, in place of those that have ended."""
 
@@ -102,7 +87,8 @@ class Interleave(Stream):
             self._emit_in_turn()
         else:
             self._emit_as_read()
-        self._warn()
+        if self._next == len(self._lanes):
+            self._suspicions.note_no_end(self._rows)
         if not self._lanes:
             self._end()
         elif (missing := self._missing(want)) > 0:
@@ -124,28 +110,11 @@ class Interleave(Stream):
         for _ in range(len(self._lanes)):
             while self._lanes and (self._lanes[0].ready or not self._lanes[0].handle):
                 if self._lanes[0].ready:
+                    self._rows += self._lanes[0].ready
                     self._emit(self._lanes[0].take(self._lanes[0].ready))
                 else:
                     self._replace_first()
             self._lanes.rotate(-1)
-
-    def _warn(self) -> None:
-        context, lanes, source = self._run.context, self._lanes, self._outline.source
-        if self._next == len(lanes) < self._count and self._rows >= _SURELY_ENDLESS * len(lanes):
-            context.warn(
-                self._run.epoch,
-                ("unopened", source),
-                _UNOPENED.format(
-                    rows=self._rows,
-                    unopened=self._count - self._next,
-                    count=self._count,
-                    interleave=len(lanes),
-                ),
-            )
-        if not self._has_compared and len(lanes) > 1 and all(shard.read for shard in lanes):
-            self._has_compared = True
-            if lanes[0].first is not None and len({shard.first for shard in lanes}) == 1:
-                context.warn(self._run.epoch, ("identical", source), _IDENTICAL.format(count=len(lanes)))
 
     def _replace_first(self) -> None:
         self._lanes.popleft()
@@ -253,6 +222,8 @@ class Interleave(Stream):
                 shard.strikes, shard.resumed = 0, False
             elif isinstance(output, Failure):
                 self._fail(shard, output)
+        if result.second is not None or (result.ended and shard.read == 1 and shard.first is not None):
+            self._suspicions.note_opening(shard.first, result.second)
         if result.final:
             shard.task = None
         if result.ended:

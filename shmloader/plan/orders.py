@@ -97,6 +97,8 @@ class Assemble:
     """Whether these rows are served only here, so that a batch may be a view of them."""
     transform: tuple[int, int] | None
     """The source whose functions the rows have yet to pass, and the first row's position."""
+    is_thrifty: bool = False
+    """Whether the slot has no room for large rows, since they are expected to be in place."""
 
 
 Order = Read | Draw | Load | Transform | Assemble
@@ -152,6 +154,8 @@ class Result:
     consumed: int = 0
     """How much of the order is done: rows, stretches or batches."""
     ended: bool = False
+    second: int | None = None
+    """The digest of a shard's second sample, if the task read it."""
     used: int = 0
     """The bytes of the slot that were written."""
     seconds: float = 0.0

@@ -15,6 +15,10 @@ from shmloader.plan.orders import Assemble, Parcel, Result, Span
 from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.slots import Slot
 
+_LEASE_BYTES = 256 << 20
+_LEASED_BATCHES = 40
+"""The caller may hold this much, and this many batches more, before it gets copies. JAX may hold 34."""
+
 
 @dataclass(eq=False)
 class _Group:
@@ -39,7 +43,7 @@ class Outbox:
         self._entries: deque[_Entry] = deque()
         self._leases: dict[int, list[Slot]] = {}
         self._lease_numbers = itertools.count()
-        self._bytes_per_unit = 1.0
+        self._bytes_per_unit = self._copied_per_unit = 1.0
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -73,20 +77,21 @@ class Outbox:
 
     def _assemble(self, group: _Group) -> _Group:
         context, batches, start = self._context, group.batches, group.batches.bookmark.start
-        shape, rows = context.shape, batches.rows
-        key = Pass(context, start["pass"]).key(-1, "extra" if group.extra else "batch")
-        late = (
-            None
-            if self._late_transform is None
-            else (self._late_transform, start["passed"] + batches.first_row)
-        )
-        borrow = (
-            shape.reuse == 1 and not shape.starved and bool((batches.real == np.diff(batches.bounds)).all())
-        )
+        shape, rows, source = context.shape, batches.rows, self._late_transform
+        has_filler = bool((batches.real != np.diff(batches.bounds)).any())
+        # Slots that are never written would still push others up, until all of the ring had been touched.
+        is_thrifty = self._copied_per_unit < self._bytes_per_unit / 2 and not has_filler
         order = Assemble(
-            rows.for_worker(), batches.bounds.tolist(), key, start["served"] + batches.first, borrow, late
+            rows=rows.for_worker(),
+            bounds=batches.bounds.tolist(),
+            key=Pass(context, start["pass"]).key(-1, "extra" if group.extra else "batch"),
+            index=start["served"] + batches.first,
+            borrow=shape.reuse == 1 and not shape.starved and not has_filler,
+            transform=None if source is None else (source, start["passed"] + batches.first_row),
+            is_thrifty=is_thrifty,
         )
-        slot_bytes = int(_units(batches) * self._bytes_per_unit * 1.25) + 4096
+        per_unit = self._copied_per_unit if is_thrifty else self._bytes_per_unit
+        slot_bytes = int(_units(batches) * per_unit * 1.25) + 16_384
         group.task = context.scheduler.submit(Task(order, self.pace, slot_bytes, rows))
         return group
 
@@ -117,6 +122,8 @@ class Outbox:
                 entries.append(entry)
             elif isinstance(output, Failure):
                 return [*entries, output]
+        if not result.consumed:  # a thrifty slot was too small
+            self._copied_per_unit = self._bytes_per_unit
         if result.consumed < len(batches):
             entries.append(self._assemble(_Group(batches[result.consumed :])))
         return entries
@@ -138,9 +145,12 @@ class Outbox:
             parts.append(Lease(next(self._lease_numbers), *part, pinned) if isinstance(part, Span) else part)
         nbytes = sum(part.size if isinstance(part, Lease) else len(part) for part in parts)
         self._bytes_per_unit = max(nbytes / _units(batches), 0.9 * self._bytes_per_unit)
+        is_lent = 0 < 2 * result.used < sum(part.size for part in parcel.parts if isinstance(part, Span))
+        self._copied_per_unit = result.used / _units(batches) if is_lent else self._bytes_per_unit
         self.pace.nbytes = nbytes / len(batches)
         self.cells = (self.cells[0] + parcel.cells[0], self.cells[1] + parcel.cells[1])
-        bookmark, budget = None if group.extra else batches.bookmark, self._context.spare_bytes() // 4
+        bookmark = None if group.extra else batches.bookmark
+        budget = min(self._context.spare_bytes() // 4, _LEASE_BYTES + _LEASED_BATCHES * int(self.pace.nbytes))
         rows = np.diff(batches.bounds).tolist()
         group.delivery = Delivery(
             parts, parcel.buffers, rows, batches.real.tolist(), bookmark, batches.first, budget

@@ -33,6 +33,8 @@ class Shards(Outline):
     interleave: int
     replay: bool = True
     in_caller: bool = False
+    is_endless: bool | None = None
+    """Whether the shards are, as far as can be told without running them."""
 
 
 @dataclass

@@ -116,10 +116,7 @@ def _samples(
         if isinstance(before, Arrays | Items)
         else _samples(run, before, False, None, window_bytes)
     )
-    one_to_one = not isinstance(outline, Mapped) or outline.one_to_one
-    return partial(
-        Transformed, run, outline.source, one_to_one, measure, placement if one_to_one else None, rows
-    )
+    return partial(Transformed, run, outline, measure, placement, rows)
 
 
 def _endless(run: Pass, outline: Outline, measure: bool, placement: None, window_bytes: int) -> Opener:

@@ -8,7 +8,7 @@ from shmloader.plan.context import Context
 from shmloader.plan.outline import Arrays, Outline, Shards
 
 _SAMPLE_QUEUE_ROWS = 1 << 18
-_SAMPLE_QUEUE_BYTES = 256 << 20
+_SAMPLE_QUEUE_BYTES = 192 << 20
 _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
 _GROUP_BYTES = 64 << 20

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import Ints
+from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass, deadly
 from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import ROW_MASK, Load, Order, Packed, Result, Transform
-from shmloader.plan.outline import Chunks
+from shmloader.plan.outline import Chunks, Indexed, Mapped, Mixed, Outline, Shards
 from shmloader.plan.pace import Pace
 from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import Block, Rows
@@ -155,20 +156,29 @@ class Transformed(_Tasked):
     def __init__(
         self,
         run: Pass,
-        source: int,
-        one_to_one: bool,
+        outline: Outline,
         measure: bool,
         placement: Placement | None,
         open_input: Opener,
         position: Position,
     ) -> None:
+        source, one_to_one = outline.source, not isinstance(outline, Mapped) or outline.one_to_one
         super().__init__(run, run.context.paces["transform", source], one_to_one, open_input, position)
+        self._patience = math.inf if one_to_one else _patience(outline)
         self._source, self._one_to_one, self._measure, self._placement = (
             source,
             one_to_one,
             measure,
-            placement,
+            placement if one_to_one else None,
         )
+
+    def _advance(self, want: int) -> None:
+        super()._advance(want)
+        if not self.ended and not (self.taken or self.ready) and self._position > self._patience:
+            reason = (
+                f"a filter passed none of the first {self._patience:,} samples of a source that may never end"
+            )
+            self._end(Failure.of(ConfigError(f"{reason}. If some will, filter inside the generator.")))
 
     def _order(self, job: _Job) -> Order:
         if self._placement and self._pace.large:
@@ -187,6 +197,17 @@ class Transformed(_Tasked):
                 output.origin = job.inputs.origin(-1)
                 made.append(Rows.of_failure(output))
         return made
+
+
+def _patience(outline: Outline) -> float:
+    """How many inputs may give no output before that is an error, since waiting for one could be forever."""
+    parts = list(outline.parts())
+    generators = [part for part in parts if isinstance(part, Shards)]
+    if generators:
+        return 1_000_000 if any(part.is_endless for part in generators) else 20_000_000
+    if any(isinstance(part, Mixed) and part.stop == "never" for part in parts):
+        return 10_000 + 8 * sum(part.size or 1_000_000 for part in parts if isinstance(part, Indexed))
+    return math.inf
 
 
 class Loaded(_Tasked):

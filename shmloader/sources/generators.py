@@ -1,6 +1,8 @@
 """Sources that can only be read from the start."""
 
+import dis
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +45,10 @@ class Generated(Source):
         self, number: int, parts: list[Source], length_fields: Sequence[str] | None
     ) -> outline.Outline:
         shards = 1 if self.shards is None else len(self.shards)
-        return outline.Shards(number, shards, self.interleave, self.replay, isinstance(self.fn, Live))
+        is_endless = False if self.max_per_shard else _looks_endless(self.fn) or None
+        return outline.Shards(
+            number, shards, self.interleave, self.replay, isinstance(self.fn, Live), is_endless
+        )
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -126,6 +131,21 @@ def from_generator(
         max_per_shard = checks.optional_integer("max_per_shard", max_per_shard)
     batched, replay = checks.flag("batched", batched), checks.flag("replay", replay)
     return Generated(fn, listed, batched, checks.integer("interleave", interleave), max_per_shard, replay)
+
+
+def _looks_endless(fn: Any) -> bool:
+    """Whether it is a generator with no way to return, or uses one of itertools' endless iterators."""
+    fn = getattr(fn, "func", fn)
+    if not inspect.isfunction(fn):
+        return False
+    operations = [instruction.opname for instruction in dis.get_instructions(fn)]
+    never_returns = inspect.isgeneratorfunction(fn) and not {"RETURN_VALUE", "RETURN_CONST"} & set(operations)
+    names = set(fn.__code__.co_names)
+    is_imported = "itertools" in names
+    return never_returns or any(
+        name in names and (is_imported or fn.__globals__.get(name) is getattr(itertools, name))
+        for name in ("count", "cycle")
+    )
 
 
 def _check_arguments(fn: Callable[..., Any], has_shards: bool) -> None:

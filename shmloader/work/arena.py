@@ -20,9 +20,14 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
 
 
+class SlotTooSmall(Exception):
+    """The task is to be done again with a larger slot."""
+
+
 class Arena:
     def __init__(self, memory: Bytes, slot: Span, homes: Homes | None = None) -> None:
         self.memory, self._slot, self._homes = memory, slot, homes
+        self.may_ask_for_more = False
         self.rewind()
 
     def rewind(self) -> None:
@@ -32,6 +37,8 @@ class Arena:
     def allocate(self, size: int) -> Bytes:
         """Bytes in the slot, or in private memory if it is full."""
         start = self._reserve(size)
+        if start is None and self.may_ask_for_more:
+            raise SlotTooSmall
         return np.empty(size, np.uint8) if start is None else self.memory[start : start + size]
 
     def put(self, array: Array, leaf: int) -> int:
@@ -107,8 +114,9 @@ class ParcelWriter:
         self._parts: list[Span | bytes] = [b""]
         self._buffers: list[tuple[int, int, int]] = []
         self._small = bytearray()
+        self._cells = (0, 0)
 
-    def add(self, batches: Iterable[Any]) -> None:
+    def add(self, batches: Iterable[Any], cells: tuple[int, int]) -> None:
         size, buffers = self._pickles.tell(), len(self._buffers)
         try:
             Pickler(self._pickles, 5, self._add_buffer).dump(batches)
@@ -117,11 +125,13 @@ class ParcelWriter:
             self._pickles.truncate()
             del self._buffers[buffers:]
             raise
+        self._cells = (self._cells[0] + cells[0], self._cells[1] + cells[1])
 
-    def finish(self, cells: tuple[int, int]) -> Parcel:
+    def finish(self) -> Parcel:
+        self._arena.may_ask_for_more = False
         self._add_buffer(pickle.PickleBuffer(self._pickles.getvalue()))
         self._parts[0] = self._stored(np.frombuffer(self._small, np.uint8))
-        return Parcel(self._parts, self._buffers, cells)
+        return Parcel(self._parts, self._buffers, self._cells)
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
         raw = buffer.raw()

@@ -15,103 +15,107 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.orders import TASK_SECONDS, Assemble, Result
 from shmloader.randomness import Dice, Scope, scoped
 from shmloader.sources.source import name_of
-from shmloader.work.arena import Arena, ParcelWriter
+from shmloader.work.arena import Arena, ParcelWriter, SlotTooSmall
 from shmloader.work.job import Job
+
+Run = Stacked | list[Any]
+"""Consecutive batches."""
+RowsOf = Callable[[int, int], Table]
+
+
+class Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class Assembler:
     def __init__(self, job: Job, dice: Dice) -> None:
         self.progress = 0
         self._job, self._dice = job, dice
-        self._where = ""
+        steps = (("collate", job.collate), ("map_batch", job.map_batch))
+        self._functions = [(f"{name}={name_of(fn)}", fn) for name, fn in steps if fn]
 
-    def assemble(self, order: Assemble, rows: Callable[[int, int], Table], arena: Arena) -> Result:
-        """`rows(start, end)` gives those of the order's rows."""
-        result, parcel, cells = Result(), ParcelWriter(arena), (0, 0)
-        deadline = time.perf_counter() + 2 * TASK_SECONDS
-        failures = []
+    def assemble(self, order: Assemble, rows: RowsOf, arena: Arena) -> Result:
+        """`rows(start, end)` gives those of the order's rows. The batches before a failure still arrive."""
+        result, parcel, failure = Result(), ParcelWriter(arena), None
+        arena.may_ask_for_more = order.is_thrifty
         try:
-            for batches, count, stacked in self._runs(order, rows, arena):
-                self._send(batches, parcel)
-                cells = (cells[0] + stacked.cells[0], cells[1] + stacked.cells[1]) if stacked else cells
-                result.consumed += count
+            for run in self._runs(order, rows, arena):
+                self._wrap(run, parcel)
+                result.consumed += len(run)
                 self.progress += 1
-                if (
-                    self._job.collate or self._job.map_batch or order.transform
-                ) and time.perf_counter() > deadline:
-                    break
+        except SlotTooSmall:
+            return Result()
         except KeyboardInterrupt:
             raise
         except Failed as failed:
-            failures.append(failed.failure)
+            failure = failed.failure
         except BaseException as error:
-            failures.append(Failure.of(error, None, f"{self._where}in batch {order.index + result.consumed}"))
-        self._where = ""
-        result.outputs = [parcel.finish(cells), *failures] if result.consumed else [*failures]
+            failure = Failure.of(error, None, f"in batch {order.index + result.consumed}")
+        result.outputs += [parcel.finish()] if result.consumed else []
+        result.outputs += [failure] if failure else []
         return result
 
-    def _runs(
-        self, order: Assemble, rows: Callable[[int, int], Table], arena: Arena
-    ) -> Iterator[tuple[Iterable[Any], int, Stacked | None]]:
-        """Runs of batches, with their number."""
-        job, bounds = self._job, order.bounds
-        hands_on = job.collate is None and job.map_batch is None
-        stacker = job.padding and Stacker(
-            job.padding, arena.allocate if hands_on else _private, order.borrow and hands_on
-        )
-        if hands_on and not order.transform:
+    def _runs(self, order: Assemble, rows: RowsOf, arena: Arena) -> Iterator[Run]:
+        deadline = time.perf_counter() + 2 * TASK_SECONDS
+        index = order.index
+        for run in self._plain_runs(order, rows, arena):
+            for each in self._applied(run, order.key, index) if self._functions else [run]:
+                yield each
+                if (self._functions or order.transform) and time.perf_counter() > deadline:
+                    return
+            index += len(run)
+
+    def _applied(self, run: Run, key: int, first: int) -> Iterator[Run]:
+        """A run for each result, to be wrapped before the functions can refill what they returned."""
+        for number, batch in enumerate(run):
+            result = self._apply(batch, key, first + number)
+            yield run.replacing(number, result) if isinstance(run, Stacked) else [result]
+
+    def _plain_runs(self, order: Assemble, rows: RowsOf, arena: Arena) -> Iterator[Run]:
+        """The batches before `collate` and `map_batch`: all at once if that works, and else one by one."""
+        if not order.transform:
             try:
-                table = rows(0, bounds[-1])
-                runs = stacker.stack(table, bounds) if stacker else None
-                samples = [] if stacker else table.samples(borrow=order.borrow)
+                runs = self._cut(rows(0, order.bounds[-1]), order.bounds, order, arena)
+            except SlotTooSmall:
+                raise
             except Exception:
-                arena.rewind()  # and find the batch at fault below, since those before it must arrive
+                arena.rewind()
             else:
-                yield from (
-                    ((run, len(run.bounds) - 1, run) for run in runs)
-                    if runs
-                    else [(samples, len(samples), None)]
-                )
+                yield from runs
                 return
-        whole = self._all_samples(order, rows) if job.collate else None
-        for i, (start, end) in enumerate(pairwise(bounds)):
-            stacked = stacker.stack(rows(start, end), [0, end - start])[0] if stacker else None
-            samples = [] if stacked else whole[start:end] if whole else rows(start, end).samples()
-            if not hands_on:
-                batch = self._apply(
-                    order.key + order.index + i,
-                    next(iter(stacked)) if stacked else samples if job.collate else samples[0],
-                )
-            if stacked and not hands_on:
-                stacked.tree, stacked.leaves = None, [[batch]]
-            yield stacked or (samples if hands_on else [batch]), 1, stacked
+        for start, end in pairwise(order.bounds):
+            yield from self._cut(rows(start, end), [0, end - start], order, arena)
 
-    def _all_samples(self, order: Assemble, rows: Callable[[int, int], Table]) -> list[Any] | None:
-        try:
-            return None if order.transform else rows(0, order.bounds[-1]).samples()
-        except Exception:
-            return None
+    def _cut(self, table: Table, bounds: list[int], order: Assemble, arena: Arena) -> Iterable[Run]:
+        # The user's functions get memory of their own: they may edit it, keep it, or be run again.
+        borrow = order.borrow and not self._functions
+        if self._job.padding:
+            allocate = _private if self._functions else arena.allocate
+            return Stacker(self._job.padding, allocate, borrow).stack(table, bounds)
+        samples = table.samples(borrow=borrow)
+        return [[samples[start:end] for start, end in pairwise(bounds)] if self._job.collate else samples]
 
-    def _apply(self, seed: int, batch: Any) -> Any:
-        self._dice.seed(seed)
-        with scoped(Scope(seed)):
-            for name, fn in (("collate", self._job.collate), ("map_batch", self._job.map_batch)):
-                if fn:
-                    self._where = f"in {name}={name_of(fn)}, "
+    def _apply(self, batch: Any, key: int, index: int) -> Any:
+        self._dice.seed(key + index)
+        with scoped(Scope(key + index)):
+            for name, fn in self._functions:
+                try:
                     batch = fn(batch)
-        self._where = ""
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as error:
+                    raise Failed(Failure.of(error, None, f"in {name}, in batch {index}")) from None
         return batch
 
-    def _send(self, batches: Iterable[Any], parcel: ParcelWriter) -> None:
+    def _wrap(self, run: Run, parcel: ParcelWriter) -> None:
         try:
-            parcel.add(self._job.finish(batches) if self._job.finish else batches)
+            cells = run.cells if isinstance(run, Stacked) else (0, 0)
+            parcel.add(self._job.finish(run) if self._job.finish else run, cells)
+        except SlotTooSmall:
+            raise
         except Exception as error:
             raise SampleError(f"a batch cannot be sent to the caller: {error}") from error
-
-
-class Failed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
 
 
 def _private(size: int) -> Bytes:

@@ -88,6 +88,7 @@ class Reader:
             if shard and shard.seen() > order.start:
                 result.outputs += self._blocks(shard, order, arena, in_slot=True)
                 result.consumed = shard.position - order.start
+                result.second = shard.second if order.start <= 1 else None
         result.outputs += [failure] if failure else []
         result.ended = (
             shard is None or shard.ended or any(isinstance(output, Failure) for output in result.outputs)
@@ -120,8 +121,7 @@ class Reader:
         return Result([indices], consumed=len(indices), ended=len(indices) < order.count)
 
     def load(self, order: Load, arena: Arena) -> Result:
-        source = self._job.sources[order.source]
-        assert isinstance(source, InChunks)
+        source = self._chunks(order.source)
         tables: list[Table] = []
         failures: list[Output] = []
         deadline = time.perf_counter() + 2 * TASK_SECONDS
@@ -153,7 +153,12 @@ class Reader:
         return (lambda table: self.unfile(table).lengths(self._job.length_fields)) if measure else None
 
     def unfile(self, table: Table) -> Table:
-        return unfile(table, lambda source: self._job.sources[source].chunks.read_rows)  # type: ignore[attr-defined]
+        return unfile(table, lambda source: self._chunks(source).chunks.read_rows)
+
+    def _chunks(self, number: int) -> InChunks:
+        source = self._job.sources[number]
+        assert isinstance(source, InChunks)
+        return source
 
     def _pull(self, shard: Shard, order: Read, arena: Arena) -> None:
         deadline, count = time.perf_counter() + TASK_SECONDS, order.count

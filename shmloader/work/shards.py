@@ -44,6 +44,7 @@ class Shard:
         self.position = 0
         """The samples that have been flushed or skipped."""
         self.ended = False
+        self.second: int | None = None
         self.stop: list[bool] = []
         self.lock = threading.RLock()
         self._limit = source.max_per_shard
@@ -67,7 +68,12 @@ class Shard:
 
     def flush(self) -> tuple[list[Table], int | None]:
         """What has been captured, and a digest of it if a replay can be expected to give the same."""
-        raise NotImplementedError
+        with self.lock:
+            tables, digest = self._flush()
+            if tables and self.position == 1:
+                self.second = _digest([tables[0].take(slice(1))])
+            self.position += sum(table.count for table in tables)
+        return tables, digest
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
@@ -89,6 +95,9 @@ class Shard:
         if self.position < order.start:
             raise Diverged(f"it ends after {self.position} samples, and had {order.start} or more before")
 
+    def _flush(self) -> tuple[list[Table], int | None]:
+        raise NotImplementedError
+
     def _pull(self, target: int, deadline: float) -> None:
         raise NotImplementedError
 
@@ -108,16 +117,14 @@ class SampleShard(Shard):
         with self.lock:
             return self.position + len(self._capture)
 
-    def flush(self) -> tuple[list[Table], int | None]:
-        with self.lock:
-            table = self._capture.flush()
-            if table is None:
-                return [], None
-            self.position += table.count
-            # A schema that was widened for earlier samples would not be in a replay of these alone.
-            comparable = not (self._capture.widened and self._was_flushed)
-            self._was_flushed = True
-            return [table], _digest([table]) | self._capture.widened if comparable else None
+    def _flush(self) -> tuple[list[Table], int | None]:
+        table = self._capture.flush()
+        if table is None:
+            return [], None
+        # A schema that was widened for earlier samples would not be in a replay of these alone.
+        is_comparable = not (self._capture.widened and self._was_flushed)
+        self._was_flushed = True
+        return [table], _digest([table]) | self._capture.widened if is_comparable else None
 
     def _pull(self, target: int, deadline: float) -> None:
         step, seen = 4, self.seen()
@@ -132,8 +139,8 @@ class SampleShard(Shard):
                 break
 
     def _skip_to(self, position: int) -> None:
-        for self.position, _ in zip(range(self.position + 1, position + 1), self._items, strict=False):  # noqa: B020
-            pass
+        for _ in islice(self._items, position - self.position):
+            self.position += 1
 
 
 class BatchShard(Shard):
@@ -150,13 +157,11 @@ class BatchShard(Shard):
         with self.lock:
             return self.position + sum(table.count for table in self._tables)
 
-    def flush(self) -> tuple[list[Table], int | None]:
-        with self.lock:
-            tables, self._tables = list(self._tables), deque()
-            self.position += sum(table.count for table in tables)
-            if self._rest and self._is_borrowed:
-                self._rest = _owned(self._rest)
-            self._is_borrowed = False
+    def _flush(self) -> tuple[list[Table], int | None]:
+        tables, self._tables = list(self._tables), deque()
+        if self._rest and self._is_borrowed:
+            self._rest = _owned(self._rest)
+        self._is_borrowed = False
         return tables, _digest(tables) if tables else None
 
     def _pull(self, target: int, deadline: float) -> None:
@@ -195,7 +200,7 @@ def _agree(digest: int | None, expected: int) -> bool:
 
 
 def _digest(tables: Sequence[Table]) -> int:
-    """An even number that JSON can hold. Of large rows only the sizes and the middle count."""
+    """An even number that JSON can hold. Of large rows only the size, the middle and both ends count."""
     total = 0
     for place, table in enumerate(tables):
         for leaf, column in zip(table.schema.leaves, table.columns, strict=True):
@@ -203,8 +208,9 @@ def _digest(tables: Sequence[Table]) -> int:
             digest = xxhash.xxh3_64(seed=nbytes + (place << 40))
             if nbytes >= LARGE_ROW * table.count and not isinstance(leaf, Objects):
                 sizes = column.sizes()
-                middles = np.compress(sizes >= 256, column.row_starts() + sizes // 2)
-                gather(column.data, middles, probes := np.empty((len(middles), 128), np.uint8))
+                starts, sizes = column.row_starts()[sizes >= 64], sizes[sizes >= 64] - 64
+                places = np.concatenate([starts, starts + sizes // 2, starts + sizes])
+                gather(column.data, places, probes := np.empty((len(places), 64), np.uint8))
                 digest.update(probes.data)
             elif not isinstance(leaf, Objects) or b"cloudpickle" not in column.packed().tobytes():
                 digest.update(column.packed().data)  # but not a class by value, whose pickle has a random id

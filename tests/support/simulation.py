@@ -58,7 +58,7 @@ class SimulatedLink(Link):
         return pickle.loads(pickle.dumps(messages))
 
     def close(self):
-        return [self.plan.report(0.0)]
+        return self.plan.report(0.0)
 
     def step(self):
         for command in self.plan.step(0.0):
