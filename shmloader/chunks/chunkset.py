@@ -17,6 +17,7 @@ from shmloader.chunks.fields import Fields, NoSuchField, checked_fields, pick, s
 from shmloader.chunks.finding import find_files
 from shmloader.chunks.foreign import read_foreign, survey
 from shmloader.chunks.index import Edges, read_index, read_lengths
+from shmloader.chunks.mapped import MappedFiles
 from shmloader.chunks.members import is_member
 from shmloader.chunks.slabs import Slab
 from shmloader.chunks.storage import MALFORMED, File, LocalFile, checksum, is_url, name_of, open_file, place
@@ -90,16 +91,20 @@ class ChunkSet:
             except MALFORMED as error:
                 raise file.malformed(extent.offset, "a chunk", error) from error
 
-    def read_rows(self, locators: Ints, sizes: Ints, out: Bytes) -> None:
+    def read_rows(self, locators: Ints, sizes: Ints, out: Bytes, maps: MappedFiles | None = None) -> None:
         """Read and verify the rows that `leave_large` left, end to end into `out`."""
         starts = bounds_of(sizes)[:-1]
         rows = zip(locators.view(np.uint64).tolist(), starts.tolist(), sizes.tolist(), strict=True)
         memory = out.data
         for number, in_file in groupby(sorted(rows), key=lambda row: row[0][0]):
             with LocalFile(self.paths[number]) as file:
+                mapped = maps.view(file) if maps else b""
                 for (_, offset, expected), start, size in in_file:
                     row = memory[start : start + size]
-                    file.read_into(offset, row)
+                    if offset + size <= len(mapped):
+                        row[:] = mapped[offset : offset + size]
+                    else:
+                        file.read_into(offset, row)
                     if checksum(row) != expected:
                         raise file.mismatch(offset, "a row")
 

@@ -109,19 +109,19 @@ class LocalFile(File):
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self.descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise self._unreadable(0, error) from error
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        return os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, size: int) -> bytes:
         try:
-            data = os.pread(self._descriptor, size, offset)
+            data = os.pread(self.descriptor, size, offset)
         except OSError as error:
             raise self._unreadable(offset, error) from error
         return data if len(data) == size else self.array(offset, size).tobytes()
@@ -133,7 +133,7 @@ class LocalFile(File):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
-            while (count := os.preadv(self._descriptor, (out,), offset)) < len(out):
+            while (count := os.preadv(self.descriptor, (out,), offset)) < len(out):
                 if not count:
                     raise self.cut(offset)
                 out, offset = out[count:], offset + count

@@ -144,16 +144,10 @@ class Lists(Leaf):
     stacks = True
 
     def constants(self) -> dict[str, Any]:
-        return {"pack": struct.pack, "floats": {float}}
+        return {"pack": struct.pack, "only": {int if self.dtype.kind == "i" else float}.issuperset}
 
     def matches(self) -> str:
-        # Packing refuses a float among ints, but would round an int among floats.
-        items = (
-            "(not {v} or type({v}[0]) is int)"
-            if self.dtype.kind == "i"
-            else "{c}floats.issuperset(map(type, {v}))"
-        )
-        return "type({v}) is list and " + items
+        return "type({v}) is list and {c}only(map(type, {v}))"
 
     def grab(self) -> tuple[str, ...]:
         code = "q" if self.dtype.kind == "i" else "d"

@@ -59,3 +59,10 @@ def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | No
     out = io.BytesIO()
     Pickler(out, 5, buffer_callback).dump(value)
     return out.getvalue()
+
+
+def detached(value: Any) -> Any:
+    """A copy in which each array has memory of its own."""
+    buffers: list[pickle.PickleBuffer] = []
+    data = dumps(value, buffers.append)
+    return pickle.loads(data, buffers=[np.array(buffer.raw()) for buffer in buffers])

@@ -1,16 +1,16 @@
 """An error on its way to the caller, in its place in the stream."""
 
 import contextlib
-import os
 import pickle
 import traceback
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from shmloader.columns import pickling
 from shmloader.errors import ConfigError, LoaderError, WorkerError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = f"{PurePath(__file__).parents[1]}/"
 
 
 class Origin(NamedTuple):

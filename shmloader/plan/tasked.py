@@ -17,8 +17,10 @@ from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import Block, Rows
 from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.stream import Opener, Position, Stream, skipped, split
+from shmloader.plan.window import too_little_memory
 
 _MOST_INPUTS = 20_000
+_SURELY_ONE_CHUNK = 8 << 20
 
 
 @dataclass(eq=False)
@@ -233,10 +235,15 @@ class Loaded(_Tasked):
         return Rows.of_block(Block(), inputs.nbytes(), self._sizes(inputs), self._lengths(inputs))
 
     def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
-        made, at = [], 0
+        made: list[Rows] = []
+        at = 0
         for output in result.outputs:
             if isinstance(output, Packed):
                 inputs = job.inputs[at : (at := at + output.inputs)]
+                memory = self._run.context.settings.memory
+                if isinstance(output.place, bytes) and len(output.place) > max(memory, _SURELY_ONE_CHUNK):
+                    error = too_little_memory(memory, "one chunk", len(output.place))
+                    return [*made, Rows.of_failure(Failure.of(error, inputs.origin(0)))]
                 stretches = zip((inputs.refs & ROW_MASK).tolist(), inputs.each_size().tolist(), strict=True)
                 origins = [(Origin(self._outline.source, None, start), count) for start, count in stretches]
                 output.sizes = self._sizes(inputs)

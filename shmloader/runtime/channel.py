@@ -9,6 +9,7 @@ from typing import Any
 
 _LENGTH = struct.Struct("<Q")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_BUFFER = 1 << 20
 
 
 class Channel:
@@ -16,6 +17,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)  # whatever default timeout the user has set
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.socket = connection
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._sending, self._reading = threading.RLock(), threading.RLock()
@@ -57,7 +59,7 @@ class Channel:
 
     def _receive(self, block: bool) -> list[Any]:
         try:
-            data = self.socket.recv(96 << 10, 0 if block else socket.MSG_DONTWAIT)
+            data = self.socket.recv(_BUFFER, 0 if block else socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
         except ConnectionError:

@@ -50,6 +50,7 @@ def coordinate(connection: socket.socket, inherited: tuple[Job, Dice] | None) ->
         os.dup2(nowhere.fileno(), 0)
     reset_signals()
     system.adopt_orphans()
+    system.keep_heap_warm()
     caller, messages = Channel(connection), list[Any]()
     try:
         descriptors = socket.recv_fds(connection, 1, 3)[1]

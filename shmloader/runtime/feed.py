@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import Ints
+from shmloader.columns.pickling import detached
 from shmloader.columns.stack import Stacked
 from shmloader.errors import LoaderError, LoaderTimeout
 from shmloader.plan.batcher import State
@@ -264,7 +265,9 @@ class Feed:
             log.warning("%s", content.content)
 
     def _open(self, delivery: Delivery) -> None:
-        parts = [self._leases.open(part, delivery.lease_budget) for part in delivery.parts]
+        parts = list(map(self._leases.open, delivery.parts))
+        # A caller that keeps its batches must not starve the ring, so past a budget it gets copies.
+        must_copy = self._leases.pinned() > delivery.lease_budget
         *arrays, pickles = [parts[part][start : start + size] for part, start, size in delivery.buffers]
         fresh = len(delivery.rows) if delivery.bookmark else 0
         self.send(Taken(self._serial, fresh, self._leases.released(), self.waited))
@@ -273,8 +276,8 @@ class Feed:
         while len(batches) < len(delivery.rows):
             run = pickle.load(file, buffers=buffers)
             first = len(batches)
-            batches += self._convert(run)
+            batches += self._convert(list(map(detached, run)) if must_copy else run)
             if isinstance(run, Stacked) and run.lengths:
-                run.leaves = []
+                run.leaves, run.lengths = [], detached(run.lengths) if must_copy else run.lengths
                 group.lengths.append((first, run))
         self.hand.extend(zip(batches, repeat(group), count()))

@@ -104,23 +104,21 @@ class Leases:
     def __init__(self, mapping: Mapping) -> None:
         self._mapping = mapping
         self._watches: dict[int, _Watch] = {}
-        self._dead: deque[_Watch] = (
-            deque()
-        )  # its `append` is the whole finalizer, which is safe at any moment
+        self._dead: deque[_Watch] = deque()
+        """Its `append` is the whole finalizer, which is safe at any moment."""
         self._released: list[int] = []
         self._pinned = 0
         self._owner = os.getpid()
         _all_leases.add(self)
 
-    def open(self, part: Lease | bytes, budget: int) -> Bytes:
-        """A view, or past the budget a copy: a caller that keeps its batches must not starve the ring."""
+    def pinned(self) -> int:
+        self._collect()
+        return self._pinned
+
+    def open(self, part: Lease | bytes) -> Bytes:
         if not isinstance(part, Lease):
             return np.frombuffer(bytearray(part), np.uint8)
         view = self._mapping.view(part.address, part.size)
-        self._collect()
-        if self._pinned + part.pinned > budget:
-            self.decline(part)
-            return view.copy()
         watch = self._watches[part.number] = _Watch(view, self._dead.append)
         watch.lease = part
         self._pinned += part.pinned

@@ -46,6 +46,13 @@ def keep_heap_warm() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
+def yield_to_others() -> None:
+    """On waking, do not take the core from the coordinator or the caller, whom other workers wait for."""
+    if IS_LINUX:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signal_number)

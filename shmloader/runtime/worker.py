@@ -27,7 +27,7 @@ class Hello(NamedTuple):
 
 def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
     os.setpgid(0, 0)  # so that what the user's code starts can be killed with it
-    system.keep_heap_warm()
+    system.yield_to_others()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     executor = Executor(job, dice, ring.whole())

@@ -95,7 +95,8 @@ class InSequence(Source):
     sampler: Iterable[int] | None = None
 
     def __repr__(self) -> str:
-        return f"from_sequence(<{type(self.data).__name__} of {len(self.data)}>)"
+        sampler = "" if self.sampler is None else f", sampler=<{type(self.sampler).__name__}>"
+        return f"from_sequence(<{type(self.data).__name__} of {len(self.data)}>{sampler})"
 
     def for_workers(self) -> Source:
         return _SamplerStaysHere(self.data, self.sampler)
@@ -138,10 +139,10 @@ class InChunks(Source):
     def _bounds(self) -> Ints:
         return bounds_of(self.chunks.counts)
 
-    def chunk_of(self, index: int) -> tuple[int, int]:
-        """The chunk that holds a sample, and the sample's row in it."""
-        chunk = int(self._bounds.searchsorted(index, "right")) - 1
-        return chunk, index - int(self._bounds[chunk])
+    def chunks_of(self, indices: list[int]) -> tuple[list[int], list[int]]:
+        """The chunk that holds each sample, and the sample's row in it."""
+        chunks = self._bounds.searchsorted(indices, "right") - 1
+        return chunks.tolist(), (indices - self._bounds[chunks]).tolist()
 
     def _describe(
         self, number: int, parts: list[Source], length_fields: Sequence[str] | None
@@ -154,7 +155,7 @@ class InChunks(Source):
         return {"kind": "chunks", "samples": len(self), "content": self.chunks.fingerprint()}
 
     def locate(self, shard: int | None, position: int) -> str:
-        return f"at sample {position}, in the chunk in {self.chunks.where(self.chunk_of(position)[0])}"
+        return f"at sample {position}, in the chunk in {self.chunks.where(self.chunks_of([position])[0][0])}"
 
 
 def from_arrays(arrays: Any) -> Source:

@@ -32,6 +32,7 @@ from shmloader.sources.indexed import InArrays, InSequence
 from shmloader.sources.source import Mapped
 from shmloader.work.arena import Arena
 from shmloader.work.assembling import Assembler, Failed
+from shmloader.work.decoding import Decoder
 from shmloader.work.job import Job
 from shmloader.work.reading import Reader
 from shmloader.work.stopwatch import Stopwatch, Timed
@@ -41,7 +42,8 @@ from shmloader.work.transforming import Outcome, Transformer
 class Executor:
     def __init__(self, job: Job, dice: Dice, memory: Bytes) -> None:
         self._job, self._memory = job, memory
-        self._stopwatch, self._reader = Stopwatch(), Reader(job, dice)
+        self._stopwatch, self._decoder = Stopwatch(), Decoder(job)
+        self._reader = Reader(job, dice, self._decoder.lengths)
         collate, map_batch = self._timed = [Timed(fn) if fn else None for fn in (job.collate, job.map_batch)]
         self._assembler = Assembler(replace(job, collate=collate, map_batch=map_batch), dice)
         self._late_seconds = Tally()
@@ -63,7 +65,7 @@ class Executor:
             case Draw():
                 result = self._reader.draw(order)
             case Load():
-                result = self._reader.load(order, arena)
+                result = self._decoder.load(order, arena)
             case Transform():
                 result = self._transform(order, arena)
             case Assemble():
@@ -83,6 +85,7 @@ class Executor:
 
     def close(self) -> None:
         self._reader.close()
+        self._decoder.close()
 
     def _table(self, rows: Refs) -> Table:
         if rows.source is None:
@@ -92,7 +95,7 @@ class Executor:
                 rows.refs >> ROW_BITS,
                 rows.refs & ROW_MASK,
                 rows.spilled,
-                self._reader.unfile,
+                self._decoder.unfile,
             )
         source = self._job.sources[rows.source]
         assert isinstance(source, InArrays)
@@ -113,12 +116,8 @@ class Executor:
                 time.perf_counter() + TASK_SECONDS,
                 store,
             )
-        measure = (
-            (lambda table: np.array(outcome.lengths))
-            if outcome.lengths
-            else self._reader.measurer(order.measure)
-        )
-        outputs = arena.pack([outcome.table] if outcome.table else [], measure)
+        measure = (lambda table: np.array(outcome.lengths)) if outcome.lengths else self._decoder.lengths
+        outputs = arena.pack([outcome.table] if outcome.table else [], measure if order.measure else None)
         if outcome.error:
             outputs.append(Failure.of(outcome.error, None, outcome.where))
         return Result(outputs, consumed=outcome.consumed, step_seconds=outcome.step_seconds)

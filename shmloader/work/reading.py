@@ -1,32 +1,28 @@
-"""Orders that get samples from a source: generators, samplers and chunks."""
+"""Orders that go on with an iterator: a generator or a sampler."""
 
 import contextlib
 import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from shmloader.arrays import Ints
-from shmloader.columns.filed import Filed, unfile
 from shmloader.columns.table import Table
 from shmloader.errors import ConfigError
 from shmloader.plan.failure import Failure, Origin
-from shmloader.plan.orders import TASK_SECONDS, Draw, Load, Output, Packed, Read, Result
+from shmloader.plan.orders import TASK_SECONDS, Draw, Output, Packed, Read, Result
 from shmloader.randomness import Dice, Scope, scoped
 from shmloader.sources.generators import Generated
-from shmloader.sources.indexed import InChunks, InSequence
+from shmloader.sources.indexed import InSequence
 from shmloader.sources.source import name_of
 from shmloader.work.arena import Arena
 from shmloader.work.job import Job
 from shmloader.work.shards import BatchShard, Diverged, SampleShard, Shard
-
-_IN_CACHE = 3 << 20
-"""Decoded chunks are copied to the ring as soon as they have this many bytes."""
 
 
 @dataclass
@@ -38,8 +34,8 @@ class _Open:
 
 
 class Reader:
-    def __init__(self, job: Job, dice: Dice) -> None:
-        self._job, self._dice = job, dice
+    def __init__(self, job: Job, dice: Dice, measure: Callable[[Table], Ints]) -> None:
+        self._job, self._dice, self._measure = job, dice, measure
         self._open: dict[int, _Open] = {}
         self._samplers: dict[int, Iterator[Any]] = {}
         self._spent: set[int] = set()
@@ -120,46 +116,6 @@ class Reader:
             return Result([Failure.of(error, None, "in the sampler")])
         return Result([indices], consumed=len(indices), ended=len(indices) < order.count)
 
-    def load(self, order: Load, arena: Arena) -> Result:
-        source = self._chunks(order.source)
-        tables: list[Table] = []
-        failures: list[Output] = []
-        deadline = time.perf_counter() + 2 * TASK_SECONDS
-        result, nbytes, measure = Result(), 0, self.measurer(order.measure)
-        for start, count in zip(order.starts, order.counts, strict=True):
-            chunk, row = source.chunk_of(start)
-            result.consumed += 1
-            try:
-                # A row that is read only for its batch would fail too late to be skipped.
-                table = source.chunks.read(chunk, leave_large=not self._job.skips_errors)
-            except Exception as error:
-                failures.append(Failure.of(error))
-                break
-            leaves = (
-                replace(leaf, source=order.source) if isinstance(leaf, Filed) else leaf
-                for leaf in table.schema.leaves
-            )
-            table.schema = table.schema._replace(leaves=tuple(leaves))
-            tables.append(table if count == table.count else table.take(slice(row, row + count)))
-            if (nbytes := nbytes + sum(len(column.data) for column in table.columns)) >= _IN_CACHE:
-                result.outputs += arena.pack(tables, measure)
-                tables, nbytes = [], 0
-            if time.perf_counter() > deadline:
-                break
-        result.outputs += [*arena.pack(tables, measure), *failures]
-        return result
-
-    def measurer(self, measure: bool) -> Callable[[Table], Ints] | None:
-        return (lambda table: self.unfile(table).lengths(self._job.length_fields)) if measure else None
-
-    def unfile(self, table: Table) -> Table:
-        return unfile(table, lambda source: self._chunks(source).chunks.read_rows)
-
-    def _chunks(self, number: int) -> InChunks:
-        source = self._job.sources[number]
-        assert isinstance(source, InChunks)
-        return source
-
     def _pull(self, shard: Shard, order: Read, arena: Arena) -> None:
         deadline, count = time.perf_counter() + TASK_SECONDS, order.count
         shard.begin(arena)
@@ -176,7 +132,7 @@ class Reader:
     def _blocks(self, shard: Shard, order: Read, arena: Arena, in_slot: bool) -> list[Output]:
         """All that has been read and not yet reported."""
         tables, digest = shard.flush()
-        blocks = arena.pack(tables, self.measurer(order.measure), in_slot=in_slot)
+        blocks = arena.pack(tables, self._measure if order.measure else None, in_slot=in_slot)
         if len(blocks) == 1 and isinstance(blocks[0], Packed):
             blocks[0].digest = digest
         finished, self._finished = self._finished, []

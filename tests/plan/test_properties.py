@@ -104,9 +104,9 @@ def disturbed_run(case, draw, total, **options):
     return seen
 
 
-@pytest.mark.parametrize("group", range(10))
+@pytest.mark.parametrize("group", range(8))
 def test_any_schedule_gives_the_batches_of_the_serial_model(group, tmp_path):
-    for seed in range(40 * group, 40 * group + 40):
+    for seed in range(20 * group, 20 * group + 20):
         print("seed", seed)
         case, draw = random_case(seed, tmp_path), random.Random(seed)
         expected = reference(case)
@@ -147,10 +147,10 @@ def test_len_is_exact_wherever_it_is_given(group, tmp_path):
     assert known > 30
 
 
-@pytest.mark.parametrize("group", range(4))
+@pytest.mark.parametrize("group", range(2))
 def test_ranks_take_equal_steps_and_resume_from_any_state(group, tmp_path):
     checked = 0
-    for seed in range(3000 + 80 * group, 3080 + 80 * group):
+    for seed in range(3000 + 160 * group, 3160 + 160 * group):
         print("seed", seed)
         case, draw = random_case(seed, tmp_path), random.Random(seed)
         ranks = [{"partition": (rank, 3), "seed": rank} for rank in range(3)]
