@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,12 +13,7 @@ from bench.processes import in_fresh_process
 from bench.workload import WORKERS
 
 CLASSES = 10
-EPOCHS = 3
-
-
-@cache
-def _pool(shape, dtype):
-    return np.random.default_rng(0).integers(0, 256, (64, *shape)).astype(dtype)
+EPOCHS = 2
 
 
 class Rows:
@@ -30,7 +25,7 @@ class Rows:
         return 100_000
 
     def __getitem__(self, i):
-        return _pool((64,), "float32")[i % 64] / 256, i % 64 % CLASSES
+        return samples.row(i)["x"], i % CLASSES
 
     def model(self, nn):
         return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, CLASSES)), lambda rows: rows
@@ -45,10 +40,7 @@ class Crops:
         return 4000
 
     def __getitem__(self, i):
-        top, left = i % 31, i % 29
-        return _pool((256, 256, 3), "uint8")[
-            i % 64, top : top + 224, left : left + 224
-        ].copy(), i % 64 % CLASSES
+        return samples.image(i)["x"], i % CLASSES
 
     def model(self, nn):
         layers = nn.Conv2d(3, 8, 4, stride=4), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 7 * 7, CLASSES)
@@ -128,8 +120,8 @@ def train(dataset, loader_name):
 
 def race(dataset, args):
     rounds = {name: [] for name in LOADERS}
-    for number in range(args.rounds):
-        with runner.locked(args.lock):
+    with runner.locked(args.lock):
+        for number in range(args.rounds):
             for name in list(LOADERS)[:: -1 if number % 2 else 1]:
                 rounds[name].append(in_fresh_process(train, dataset, name, start_method="forkserver"))
     return {
