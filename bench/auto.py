@@ -110,7 +110,7 @@ def race(name, args):
 
 
 def _blocks(shard):
-    yield from range(10)
+    yield from range(shard, shard + 10)
     threading.Event().wait()
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import time
 from itertools import islice
 
@@ -48,6 +49,12 @@ class SlowSampler:
 
 
 NUMBERS = sl.from_sequence(range(100_000))
+
+
+@pytest.fixture
+def one_core(monkeypatch):
+    """As many local ranks as cores."""
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(len(os.sched_getaffinity(0))))
 
 
 def stats_after(source, batches=12, step=0.0, **options):
@@ -151,8 +158,7 @@ def test_assembly_as_the_bottleneck():
     assert stats.padding > 0.99
 
 
-def test_busy_cores_are_not_mistaken_for_waiting(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")  # which leaves this rank one core
+def test_busy_cores_are_not_mistaken_for_waiting(one_core):
     crowded = stats_after(NUMBERS.map(spin), 30, num_workers=8)
     assert (crowded.bottleneck.name, crowded.bottleneck.more_workers_help) == ("map(spin)", False)
     assert "core is busy" in crowded.bottleneck.remedy
@@ -182,8 +188,7 @@ def test_a_pause_after_the_epoch_is_not_blamed_on_the_caller():
 @pytest.mark.parametrize(
     ("source", "lanes"), [(NUMBERS.map(slow), 1), (sl.from_generator(slow_samples, 12), 12)]
 )
-def test_auto_passes_the_core_count_for_work_that_waits_and_no_batch_changes(source, lanes, monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")
+def test_auto_passes_the_core_count_for_work_that_waits_and_no_batch_changes(source, lanes, one_core):
     with sl.Loader(source, batch_size=6) as loader:
         seen, deadline = [], time.monotonic() + 30
         for batch in loader:

@@ -93,7 +93,7 @@ class Governor:
         stages = [stage for stage in period.costs if stage not in self._live and stage[0] != "sampler"]
         cost = sum((period.costs[stage] for stage in stages), Tally())
         work = sum((period.work[stage] for stage in stages), Tally())
-        pinned = sum(period.work[stage].seconds for stage in stages if stage in self._lanes)
+        pinned = sum(period.work[stage].own_seconds for stage in stages if stage in self._lanes)
         spans_tasks = 0 < 3 * work.seconds <= work.tasks * times.seconds
         if not cost.seconds or not (spans_tasks if dry >= DRY else times.used):
             return None
@@ -101,7 +101,7 @@ class Governor:
             seconds=times.seconds,
             dry=dry,
             idle=times.idle / times.dry if times.dry else 0.0,
-            movable=1 - pinned / work.seconds if work.seconds else 1.0,
+            movable=1 - pinned / work.own_seconds if work.own_seconds else 1.0,
             rate=work.seconds / cost.seconds / times.seconds,
             cost=cost,
             step=times.step,
