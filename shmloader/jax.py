@@ -81,9 +81,9 @@ class _Sender:
         if not isinstance(target, Sharding):
             return jax.device_put(narrow, target)
         if not narrow.ndim and isinstance(target, NamedSharding):
-            target = NamedSharding(target.mesh, PartitionSpec())  # type: ignore[no-untyped-call]
+            target = NamedSharding(target.mesh, PartitionSpec())
         try:
-            placed = jax.make_array_from_process_local_data(target, narrow)  # type: ignore[no-untyped-call]
+            placed = jax.make_array_from_process_local_data(target, narrow)
         except (ValueError, IndexError) as error:
             raise ConfigError(
                 f"{_name_of(value, batch)} has shape {narrow.shape}, which `sharding` cannot divide. Make "

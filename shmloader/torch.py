@@ -199,7 +199,7 @@ class _CudaCopier:
 
     def __call__(self, batch: Any) -> Transfer:
         if self._thread is None:  # only now, since a launcher may have chosen the current device meanwhile
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(self._device)
             self._device, self._thread = self._stream.device, ThreadPoolExecutor(1, "shmloader copier")
         copying = self._thread.submit(self._copy, batch)
         return lambda: self._receive(*copying.result())
