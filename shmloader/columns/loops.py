@@ -71,7 +71,8 @@ def compile_loop(schema: Schema, style: Style) -> Callable[..., Any]:
         "  for s in samples:",
         "    try:",
         *(f"      {check}" for check in checks),
-        *(f"      g{i} = {grab}" for i, grab in enumerate(grabs)),
+        # A store's place is used up by a `put`, so those come after all else that can fail.
+        *(f"      g{i} = {grab}" for i, grab in sorted(enumerate(grabs), key=lambda each: "put(" in each[1])),
         "    except Exception: return s",
         # Nothing is appended until all is grabbed, so that a misfit leaves no half of a sample.
         *(f"    append{i}(g{i})" for i in range(len(grabs))),

@@ -164,6 +164,7 @@ class Interleave(Stream):
                 first_position + np.arange(count) * len(self._lanes), self._pace.large
             )
         source, claim = self._outline.source, shard.claim
+        count = min(count, len(claim) + 1) if claim else count  # one more, to find the shard's end
         key = self._run.key(source, "shard", shard.index)
         order = Read(
             source,
@@ -182,7 +183,7 @@ class Interleave(Stream):
             order,
             self._pace,
             slot_bytes,
-            homes=claim.slots if claim else (),
+            homes=claim.slots() if claim else (),
             in_caller=self._outline.in_caller,
         )
         shard.task = self._scheduler.submit(task)
@@ -218,7 +219,15 @@ class Interleave(Stream):
                     shard.first = output.digest
                 elif output.digest is not None:
                     shard.checks.append(Check(shard.read, output.count, output.digest))
-                shard.put(self._run.context.rows_of(output, task, [(self._origin(shard), output.count)]))
+                assert isinstance(task.order, Read)
+                homes = (
+                    shard.claim.slots_by_row(shard.read - task.order.start, output.count)
+                    if shard.claim
+                    else None
+                )
+                shard.put(
+                    self._run.context.rows_of(output, task, [(self._origin(shard), output.count)], homes)
+                )
                 shard.strikes, shard.resumed = 0, False
             elif isinstance(output, Failure):
                 self._fail(shard, output)

@@ -6,7 +6,8 @@ the batch is gathered like any other.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,46 +16,88 @@ from shmloader.plan.orders import Homes
 from shmloader.plan.slots import Slot, Slots
 
 
-class Claim:
-    """The places that one task may write to."""
+@dataclass(slots=True)
+class _Home:
+    """The large fields of one batch."""
 
-    def __init__(self, homes: Homes, slots: Sequence[Slot], seats: list[tuple[set[int], int]]) -> None:
-        self.homes, self.slots, self._seats = homes, slots, seats
+    slot: Slot
+    claimed: set[int]
+
+
+@dataclass
+class _Part:
+    """The rows of a claim that are in one window."""
+
+    seats: list[tuple[set[int], int]]
+    slots: list[Slot]
+
+
+@dataclass
+class Claim:
+    """The places that one task may write to, for its first so many samples."""
+
+    homes: Homes
+    parts: list[_Part]
+
+    def __len__(self) -> int:
+        return len(self.homes.addresses)
+
+    def slots(self) -> list[Slot]:
+        return [slot for part in self.parts for slot in part.slots]
+
+    def slots_by_row(self, start: int, count: int) -> Iterator[tuple[int, list[Slot]]]:
+        """Runs of these rows and their homes. Rows of the next window must not hold all of this one's."""
+        for part in self.parts:
+            if (inside := min(len(part.seats) - start, count)) > 0:
+                yield inside, part.slots
+                count -= inside
+            start = max(start - len(part.seats), 0)
+        if count:
+            yield count, []
 
     def keep(self, count: int) -> None:
-        """Give up all but the first so many."""
-        for claimed, row in self._seats[count:]:
-            claimed.discard(row)
+        """Give up all but the first so many places."""
+        for part in self.parts:
+            for claimed, row in part.seats[max(count, 0) :]:
+                claimed.discard(row)
+            count -= len(part.seats)
 
 
 class Placement:
     def __init__(self, slots: Slots, batch_rows: int, rows_before: int) -> None:
-        self.destination: Callable[[Ints], Ints | None] = lambda positions: positions
-        """Where rows will be in the stream that is cut into batches."""
+        self.destinations: Callable[[Ints], list[Ints]] = lambda positions: [positions]
+        """Where rows will be in the stream that is cut into batches, window by window, as far as is known."""
         self._slots, self._batch_rows, self._rows_before = slots, batch_rows, rows_before
-        self._homes: weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], Slot] = (
-            weakref.WeakValueDictionary()
-        )
-        self._claimed: weakref.WeakKeyDictionary[Slot, set[int]] = weakref.WeakKeyDictionary()
+        self._homes: dict[tuple[int, tuple[int, ...]], tuple[weakref.ref[Slot], set[int]]] = {}
 
     def claim(self, positions: Ints, row_bytes: tuple[int, ...]) -> Claim | None:
-        destinations = self.destination(positions)
-        if destinations is None:
-            return None
         fields = bounds_of([round_up(size * self._batch_rows) for size in row_bytes])
-        batches, rows = np.divmod(destinations + self._rows_before, self._batch_rows)
-        homes: dict[int, tuple[Slot, set[int]]] = {}
-        for batch in set(batches.tolist()):
-            slot = self._homes.get((batch, row_bytes)) or self._slots.allocate(int(fields[-1]))
-            if slot is None:
+        parts, addresses = [], []
+        for destinations in self.destinations(positions):
+            batches, rows = np.divmod(destinations + self._rows_before, self._batch_rows)
+            found = {batch: self._home(batch, row_bytes, int(fields[-1])) for batch in set(batches.tolist())}
+            homes = [home for batch in batches.tolist() if (home := found[batch])]
+            seats = [(home.claimed, row) for home, row in zip(homes, rows.tolist(), strict=False)]
+            if len(homes) < len(batches) or any(row in claimed for claimed, row in seats):
                 return None
-            self._homes[batch, row_bytes] = slot
-            homes[batch] = slot, self._claimed.setdefault(slot, set())
-        seats = [(homes[batch][1], row) for batch, row in zip(batches.tolist(), rows.tolist(), strict=True)]
-        if any(row in claimed for claimed, row in seats):
+            parts.append(_Part(seats, [home.slot for home in found.values() if home]))
+            addresses.append(
+                np.array([home.slot.address for home in homes])[:, None] + rows[:, None] * row_bytes
+            )
+        for part in parts:
+            for claimed, row in part.seats:
+                claimed.add(row)
+        return Claim(Homes(row_bytes, np.concatenate(addresses) + fields[:-1]), parts) if parts else None
+
+    def _home(self, batch: int, row_bytes: tuple[int, ...], size: int) -> _Home | None:
+        """A home lasts as long as the rows in it and the tasks that may write there."""
+        known = self._homes.get((batch, row_bytes))
+        if known and (slot := known[0]()):
+            return _Home(slot, known[1])
+        if (slot := self._slots.allocate(size)) is None:
             return None
-        for claimed, row in seats:
-            claimed.add(row)
-        bases = np.array([homes[batch][0].address for batch in batches.tolist()])
-        addresses = bases[:, None] + fields[:-1] + rows[:, None] * np.array(row_bytes)
-        return Claim(Homes(row_bytes, addresses), [slot for slot, _ in homes.values()], seats)
+        if len(self._homes) % 1024 == 1023:
+            self._homes = {key: home for key, home in self._homes.items() if home[0]()}
+        home = _Home(slot, set())
+        self._homes[batch, row_bytes] = weakref.ref(slot), home.claimed
+        return home

@@ -125,8 +125,8 @@ class _Tasked(Stream):
             else:
                 self._jobs[i:i] = job.split(1 if job.suspect else min(size, failure_at or size))
                 order = self._order(job)
-                slot_bytes = self._pace.slot_bytes(len(job.inputs), job.claim is not None)
-                homes = job.claim.slots if job.claim else ()
+                slot_bytes = self._pace.slot_bytes(len(job.inputs), len(job.claim or ()) == len(job.inputs))
+                homes = job.claim.slots() if job.claim else ()
                 job.task = context.scheduler.submit(Task(order, self._pace, slot_bytes, job.inputs, homes))
                 room -= 1
 
@@ -136,12 +136,12 @@ class _Tasked(Stream):
         result = task.results[-1] if task and task.results and task.results[-1].final else None
         if task is None or (result is None and task.crash is None):
             return []
+        rest = job.split(result.consumed) if result else []
+        job.outputs = self._rows_of(job, task, result) if result else None
         if job.claim:
             job.claim.keep(result.consumed if result else 0)
         job.task = job.claim = None
-        if result is not None:
-            rest = job.split(result.consumed)
-            job.outputs = self._rows_of(job, task, result)
+        if result:
             return rest
         if len(job.inputs) > 1 and (job.strikes or len(job.inputs) <= 256):
             job.suspect, job.strikes = True, 0
@@ -192,7 +192,8 @@ class Transformed(_Tasked):
         made = []
         for output in result.outputs:
             if isinstance(output, Packed):
-                made.append(self._run.context.rows_of(output, task))
+                homes = job.claim.slots_by_row(0, output.count) if job.claim else None
+                made.append(self._run.context.rows_of(output, task, homes=homes))
                 if self._one_to_one and not self._measure and job.inputs.lengths is not None:
                     made[-1].lengths = job.inputs.lengths[: output.count]
             elif isinstance(output, Failure):

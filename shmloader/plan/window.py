@@ -41,7 +41,7 @@ class Window(Stream):
         """The bytes before each piece that the input has ready, and after the last."""
         self._forecast = _Forecast(run, rule, self._start)
         if placement and rule.permute:
-            placement.destination = self._forecast.destination
+            placement.destinations = self._forecast.destinations
         self._input = open_input(before)
 
     def _advance(self, want: int) -> None:
@@ -127,21 +127,20 @@ class _Forecast:
     def order(self, start: int, count: int) -> Ints:
         return permutation(self._run.order_key(self._source, "window", start), count)
 
-    def destination(self, positions: Ints) -> Ints | None:
-        if self.size is None:
-            return None
+    def destinations(self, positions: Ints) -> list[Ints]:
+        """A pass is expected to be as long as the last one, so its last window may be short."""
+        size, total = self.size, self._run.context.pass_sizes.get(self._source, 0)
+        positions = positions[positions < total] if self.start <= total > 0 else positions
         self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
-        starts = positions - (positions - self.start) % self.size
-        total = self._run.context.pass_sizes.get(self._source, 0)
-        destinations = np.empty_like(positions)
-        for start in set(starts.tolist()):
-            inside = starts == start
-            offsets = positions[inside] - start
-            count = total - start if 0 < total - start < self.size else self.size
+        windows = []
+        while size and len(positions):
+            start = int(positions[0] - (positions[0] - self.start) % size)
+            count = min(size, total - start) if total > start else size
             if (start, count) not in self._inverses:
-                self._inverses[start, count] = np.r_[self.order(start, count).argsort(), count : self.size]
-            destinations[inside] = start + self._inverses[start, count].take(offsets, mode="clip")
-        return destinations
+                self._inverses[start, count] = start + self.order(start, count).argsort()
+            inside, positions = np.split(positions, [positions.searchsorted(start + count)])
+            windows.append(self._inverses[start, count][inside - start])
+        return windows
 
 
 def too_little_memory(limit: int, what: str, nbytes: float) -> ConfigError:

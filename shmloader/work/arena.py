@@ -32,6 +32,11 @@ class Arena:
 
     def rewind(self) -> None:
         self.used = 0
+        self.go_to_row(0)
+
+    def go_to_row(self, row: int) -> None:
+        """The next sample is the task's so-manieth. Only its own home is sure to be kept for it."""
+        self._first_row = row
         self._unused_homes: dict[int, tuple[int, list[int]]] = {}
 
     def allocate(self, size: int) -> Bytes:
@@ -47,7 +52,9 @@ class Arena:
             field = len(self._unused_homes)
             known = self._homes and field < len(self._homes.row_bytes) and self._homes
             self._unused_homes[leaf] = (
-                (known.row_bytes[field], known.addresses[::-1, field].tolist()) if known else (0, [])
+                (known.row_bytes[field], known.addresses[self._first_row :, field][::-1].tolist())
+                if known
+                else (0, [])
             )
         size, homes = self._unused_homes[leaf]
         start = homes.pop() if homes else None

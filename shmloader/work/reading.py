@@ -125,6 +125,7 @@ class Reader:
             self._finished = self._blocks(shard, order, arena, in_slot=True)
             if shard.ended or count == 1 or time.perf_counter() > deadline:
                 return
+            arena.go_to_row(1)
             shard.begin(arena)
         self._now = shard, order, arena
         shard.pull(order.start + count - shard.position, deadline)
