@@ -153,6 +153,11 @@ class Loader:
         return True
 
     @property
+    def batch_size(self) -> int | None:
+        """The option of that name."""
+        return self._shown.get("batch_size")
+
+    @property
     def epoch(self) -> int:
         """The epoch in progress, or else the next."""
         return self._cursor.place.epoch if self._is_in_loop() else self._cursor.next_epoch()
@@ -258,6 +263,9 @@ class Epoch(Generic[T]):
         """
         self._loader, self._take = loader, take
         self._has_begun = False
+
+    def __repr__(self) -> str:
+        return f"<an epoch of {self._loader!r}>"
 
     def __iter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ P = ParamSpec("P")
 
 _OF_OTHER_LOADERS = {
     "batch_sampler": "use batch_size with from_sequence(data, sampler=...), or buckets=Buckets(...)",
+    "batchify_fn": "use collate",
     "buffer_size": "use shuffle=<samples> for the window, or prefetch_samples for the queue",
     "collate_fn": "use collate",
     "dataset": "pass the data as the first argument",
@@ -30,6 +31,7 @@ _OF_OTHER_LOADERS = {
     "sampler": "use from_sequence(data, sampler=...), or partition in place of a DistributedSampler",
     "shards": "use from_generator(fn, shards=...)",
     "transform": "use source.map(fn) for samples, or map_batch for batches",
+    "worker_count": "use num_workers",
     "worker_init_fn": "leave it out, since random generators are seeded for you",
     "world_size": "use partition=(rank, world_size)",
 }

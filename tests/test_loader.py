@@ -164,3 +164,5 @@ def test_a_stream_that_cannot_be_read_again_leaves_the_caller_only_between_epoch
 def test_repr_shows_the_source_and_the_options_given():
     loader = sl.Loader(sl.from_sequence([1, 2]).map(abs), batch_size=2)
     assert repr(loader) == "Loader(from_sequence(<list of 2>).map(abs), batch_size=2)"
+    assert repr(iter(loader)) == f"<an epoch of {loader!r}>"
+    assert (loader.batch_size, sl.Loader([1]).batch_size) == (2, None)

@@ -18,6 +18,8 @@ import shmloader as sl
         ("sampler", "from_sequence"),
         ("pin_memory", "TorchLoader"),
         ("prefetch_factor", "prefetch_batches"),
+        ("worker_count", "use num_workers"),
+        ("batchify_fn", "use collate"),
         ("batchsize", "mean batch_size"),
         ("workers", "mean num_workers"),
         ("zzz", "it has batch_size, "),

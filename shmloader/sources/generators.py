@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -127,6 +128,12 @@ def from_generator(
         )
     listed = shards if isinstance(shards, range | None) else tuple(shards)
     _check_arguments(fn, listed is not None)
+    if listed is not None and not listed:
+        logging.getLogger("shmloader").warning(
+            "from_generator(%s) has no shards, so it gives no samples. If they come from a glob, check "
+            "its pattern and the working directory.",
+            name_of(fn),
+        )
     if not callable(max_per_shard):
         max_per_shard = checks.optional_integer("max_per_shard", max_per_shard)
     batched, replay = checks.flag("batched", batched), checks.flag("replay", replay)
@@ -153,8 +160,9 @@ def _check_arguments(fn: Callable[..., Any], has_shards: bool) -> None:
         inspect.signature(fn).bind(*[None] * has_shards)
     except TypeError as error:
         call = "with one argument, the shard" if has_shards else "with no argument, as no `shards` are given"
+        remedy = "Have it take its shard" if has_shards else "Use from_generator(fn, shards=[...])"
         raise ConfigError(
-            f"{name_of(fn)} is called {call}, but: {error}. Bind other arguments with a "
+            f"{name_of(fn)} is called {call}, but: {error}. {remedy}, and bind other arguments with a "
             "lambda or functools.partial."
         ) from None
     except ValueError:

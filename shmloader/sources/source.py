@@ -3,10 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from shmloader import checks
 from shmloader.plan import outline
+
+_LOADERS_OPTIONS = {
+    "batch": "batch_size=32",
+    "prefetch": "prefetch_batches=8",
+    "repeat": "batches_per_epoch=1000",
+    "shard": "partition=(rank, world_size)",
+    "shuffle": "shuffle=True",
+}
+"""For the stages that other libraries chain as methods."""
 
 
 class Step(NamedTuple):
@@ -35,7 +44,11 @@ class Source(ABC):
         """Replace each sample with those in `fn(sample)`, which are all in memory at once."""
         return self.then(Step("flat_map", fn))
 
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self!r} is only a recipe: for its samples, loop over Loader(source)")
+
     def __len__(self) -> int:
+        """The number of samples. Raises TypeError where only reading would tell."""
         count = self.describe([], None).count()
         if count is None:
             raise TypeError(f"the number of samples in {self!r} is known only after reading it")
@@ -43,6 +56,13 @@ class Source(ABC):
 
     def __bool__(self) -> bool:
         return True
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if option := _LOADERS_OPTIONS.get(name):
+                raise AttributeError(f"a source has no method {name!r}: use Loader(source, {option})")
+            return object.__getattribute__(self, name)
 
     def then(self, step: Step) -> "Source":
         checks.function(f"{step.kind}'s argument", step.fn)

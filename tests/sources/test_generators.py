@@ -23,7 +23,11 @@ def test_shards_are_any_values():
     shards = iter([("a", 1), None, {"b": 2}])
     with inline(sl.from_generator(lambda shard: [repr(shard)], shards)) as loader:
         assert list(loader) == list(loader) == ["('a', 1)", "None", "{'b': 2}"]
-    assert batches(sl.from_generator(lambda shard: [shard], [])) == []
+
+
+def test_no_shards_give_no_samples_and_a_warning(caplog, tmp_path):
+    assert batches(sl.from_generator(open, sorted(tmp_path.glob("*.jsonl")))) == []
+    assert "from_generator(open) has no shards" in caplog.text
 
 
 def endless(shard):
@@ -82,7 +86,7 @@ async def asynchronous():
     [
         (lambda: sl.from_generator(endless(0)), r"the function, not its result"),
         (lambda: sl.from_generator([1, 2]), "not a list. Pass that to Loader"),
-        (lambda: sl.from_generator(endless), "no `shards` are given"),
+        (lambda: sl.from_generator(endless), r"no `shards` are given.*shards=\["),
         (lambda: sl.from_generator(lambda: [1], 2), "one argument, the shard"),
         (lambda: sl.from_generator(endless, "a.txt"), "shards must be a count, or a list"),
         (lambda: sl.from_generator(endless, {"a", "b"}), "fixed order"),
