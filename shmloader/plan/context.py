@@ -1,21 +1,21 @@
 """What the stages of one plan share."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from shmloader.errors import WorkerError
 from shmloader.plan.draws import key_of
 from shmloader.plan.failure import Failure, Origin
-from shmloader.plan.orders import ROW_BITS, Packed, Span
+from shmloader.plan.orders import Packed, Span
 from shmloader.plan.pace import Pace
-from shmloader.plan.rows import Block, Rows, Shelf
+from shmloader.plan.rows import Block, Rows
 from shmloader.plan.scheduler import STRIKES, Scheduler, Task
 from shmloader.plan.settings import Settings
-from shmloader.plan.slots import Slot, Slots
+from shmloader.plan.slots import Slots
 
+LAST_WINDOW = -1
+"""Stands for a source's number in the window that batches are cut from."""
 _TASK_BYTES = 32 << 20
 
 
@@ -55,29 +55,15 @@ class Context:
     def task_bytes(self) -> int:
         return min(_TASK_BYTES, self.spare_bytes() // (16 * self.scheduler.target))
 
-    def rows_of(
-        self,
-        packed: Packed,
-        task: Task,
-        origins: Sequence[tuple[Origin, int]] = (),
-        homes: Iterable[tuple[int, list[Slot]]] | None = None,
-    ) -> Rows:
-        """`homes` has runs of the rows, each with the slots that its large fields may lie in."""
-        slots, address, spill = [task.slot] if task.slot else [], 0, None
+    def rows_of(self, packed: Packed, task: Task, origins: Sequence[tuple[Origin, int]] = ()) -> Rows:
+        slots = [task.slot, *task.homes] if task.slot else [*task.homes]
         if isinstance(packed.place, Span):
-            address = packed.place.address
+            block = Block(packed.place.address, slots, origins=origins)
         elif slot := self.scheduler.store(packed.place):
-            slots, address = [slot, *slots], slot.address
+            block = Block(slot.address, [slot, *slots], origins=origins)
         else:
-            spill = packed.place
-        counts, blocks = [], []
-        for count, own in homes or [(packed.count, [])]:
-            counts.append(count)
-            blocks.append(Block(address, slots + own, spill, origins=origins))
-        refs = np.arange(packed.count)
-        if len(blocks) > 1:
-            refs += np.repeat(np.arange(len(blocks)) << ROW_BITS, counts)
-        return Rows(Shelf(blocks), refs, packed.sizes, packed.lengths)
+            block = Block(0, slots, packed.place, origins=origins)
+        return Rows.of_block(block, packed.count, packed.sizes, packed.lengths)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shmloader.errors import WorkerError
-from shmloader.plan.context import Pass, deadly
+from shmloader.plan.context import LAST_WINDOW, Pass, deadly
 from shmloader.plan.draws import Permutation
 from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import Check, Packed, Read, Result
@@ -148,7 +148,7 @@ class Interleave(Stream):
             if shard.handle and not shard.task and not shard.ready and ahead < missing:
                 self._read(shard, min(share + slack, most), None)
 
-    def _read(self, shard: _Shard, count: int, first_position: int | None) -> None:
+    def _read(self, shard: _Shard, count: int, position: int | None) -> None:
         assert shard.handle is not None
         checks: tuple[Check, ...] = ()
         if not self._scheduler.is_open(shard.handle):
@@ -158,13 +158,13 @@ class Interleave(Stream):
             )
         if shard.read < shard.suspect_until:
             count = 1
-        shard.claim = None
-        if self._placement and self._pace.large and first_position is not None:
-            shard.claim = self._placement.claim(
-                first_position + np.arange(count) * len(self._lanes), self._pace.large
-            )
-        source, claim = self._outline.source, shard.claim
-        count = min(count, len(claim) + 1) if claim else count  # one more, to find the shard's end
+        source, claim, lanes = self._outline.source, None, len(self._lanes)
+        if self._placement and self._pace.large and position is not None:
+            claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.large)
+            if claim:  # and if the last pass ended there, one more, to find the shard's end
+                last_size = self._run.context.pass_sizes.get(LAST_WINDOW, 0)
+                count = min(count, len(claim) + (0 < last_size <= position + len(claim) * lanes))
+        shard.claim = claim
         key = self._run.key(source, "shard", shard.index)
         order = Read(
             source,
@@ -183,7 +183,7 @@ class Interleave(Stream):
             order,
             self._pace,
             slot_bytes,
-            homes=claim.slots() if claim else (),
+            homes=claim.slots if claim else (),
             in_caller=self._outline.in_caller,
         )
         shard.task = self._scheduler.submit(task)
@@ -219,15 +219,7 @@ class Interleave(Stream):
                     shard.first = output.digest
                 elif output.digest is not None:
                     shard.checks.append(Check(shard.read, output.count, output.digest))
-                assert isinstance(task.order, Read)
-                homes = (
-                    shard.claim.slots_by_row(shard.read - task.order.start, output.count)
-                    if shard.claim
-                    else None
-                )
-                shard.put(
-                    self._run.context.rows_of(output, task, [(self._origin(shard), output.count)], homes)
-                )
+                shard.put(self._run.context.rows_of(output, task, [(self._origin(shard), output.count)]))
                 shard.strikes, shard.resumed = 0, False
             elif isinstance(output, Failure):
                 self._fail(shard, output)

@@ -12,7 +12,7 @@ from shmloader.plan.failure import Failure
 ROW_BITS = 40
 """A reference to a row is its block's number shifted by this much, plus its number in the block."""
 ROW_MASK = (1 << ROW_BITS) - 1
-TASK_SECONDS = 0.01
+TASK_SECONDS = 0.02
 """A worker returns what it has after this long, so that nothing waits behind a slow task."""
 
 
@@ -151,6 +151,8 @@ class Result:
     outputs: list[Output] = field(default_factory=list)
     final: bool = True
     """False for news of a task that is still running."""
+    hands_back: bool = False
+    """That news is only that the worker will not do the task that waits behind this one."""
     consumed: int = 0
     """How much of the order is done: rows, stretches or batches."""
     ended: bool = False

@@ -74,7 +74,7 @@ class Pace:
         """How many inputs make a good task."""
         if self.seconds is None:
             return 1
-        return max(1, int(min(TASK_SECONDS / self.seconds, most_bytes / max(self.nbytes, 1))))
+        return max(1, int(min(0.8 * TASK_SECONDS / self.seconds, most_bytes / max(self.nbytes, 1))))
 
     def slot_bytes(self, count: int, placed: bool = False) -> int:
         each = self.nbytes - placed * sum(self.large)

@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from shmloader.plan.context import Context, Pass
+from shmloader.plan.context import LAST_WINDOW, Context, Pass
 from shmloader.plan.indexed import Indices, Sampled, Stretches
 from shmloader.plan.interleave import Interleave
 from shmloader.plan.mix import Mix
@@ -70,7 +70,7 @@ def open_pass(context: Context, outline: Outline, epoch: int, position: Position
     if _has_last_window(outline, settings):
         most = STORED_WINDOW_SAMPLES if isinstance(stored, Chunks | Arrays) else WINDOW_SAMPLES
         in_ring = not isinstance(stored, Arrays) and not (late and isinstance(stored, Items))
-        rule = _window_rule(run, -1, most, WINDOW_BYTES)
+        rule = _window_rule(run, LAST_WINDOW, most, WINDOW_BYTES)
         rows = partial(Window, run, replace(rule, reuse=shape.reuse, in_ring=in_ring), placement, rows)
     return rows(position)
 

@@ -8,7 +8,7 @@ from shmloader.plan.context import Context
 from shmloader.plan.outline import Arrays, Outline, Shards
 
 _SAMPLE_QUEUE_ROWS = 1 << 18
-_SAMPLE_QUEUE_BYTES = 192 << 20
+_SAMPLE_QUEUE_BYTES = 256 << 20
 _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
 _GROUP_BYTES = 64 << 20
@@ -34,7 +34,7 @@ class Queues:
     def samples(self) -> int:
         """The samples to keep ahead of the window.
 
-        A default queue may take up to twice that in large reads.
+        A default queue also lets reads go on past that.
         """
         context, asked = self._context, self._settings.prefetch_samples
         sample_bytes = self._sample_bytes()
@@ -46,7 +46,7 @@ class Queues:
         if self._caller_reads:
             return 0 if self.is_cautious() else min(rows, self.rows_cut // 8)
         context.slack = rows
-        return max(rows // 4, 2 * self._scheduler.target)
+        return max(rows // 8, 2 * self._scheduler.target)
 
     def batches(self) -> int:
         fitting = max(int(self._context.spare_bytes() / 4 / self._batch_bytes()), 1)

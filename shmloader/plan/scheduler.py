@@ -1,6 +1,7 @@
 """Which worker does which task, and how many workers there are.
 
-A worker has one task at a time. So a death or a hang is always that task's, and nothing ever waits
+A worker does one task at a time, so a death or a hang is always that task's. It may have one more
+waiting, which hides the round trip. It hands that back if the first turns out slow, so nothing waits
 behind a generator that blocks, except the other generators that are open in the same process.
 """
 
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmloader.arrays import round_up
-from shmloader.plan.orders import Assemble, Draw, Order, Read, Result, Span, Work
+from shmloader.plan.orders import TASK_SECONDS, Assemble, Draw, Order, Read, Result, Span, Work
 from shmloader.plan.pace import Pace
 from shmloader.plan.slots import Slot, Slots
 
@@ -66,6 +67,10 @@ class Task:
     """Whether its generator was not yet open in its worker."""
 
     @property
+    def is_short(self) -> bool:
+        return self.pace.seconds is not None and self.pace.seconds < TASK_SECONDS
+
+    @property
     def handle(self) -> int | None:
         return self.order.handle if isinstance(self.order, Read | Draw) else None
 
@@ -88,6 +93,9 @@ class Worker:
     ready: bool = False
     leaving: bool = False
     task: Task | None = None
+    next: Task | None = None
+    is_slow: bool = False
+    """Whether its task has proved too slow for another to wait behind it."""
     since: float = 0.0
     """When its task began or last made progress."""
     handles: set[int] = field(default_factory=set)
@@ -102,6 +110,8 @@ class Scheduler:
         self.caller = Worker(CALLER, ready=True)
         self.caller_goes_last = False
         """Whether the caller gets work only when nothing else is going on, since that work may block it."""
+        self.sends_ahead = False
+        """Whether a busy worker gets its next task, which is worth it only where messages take time."""
         self.is_sampling = False
         """Whether open generators go before new ones, to show how many workers those will need."""
         self.idle = 0
@@ -123,19 +133,20 @@ class Scheduler:
         return handle.number in self._owners
 
     def submit(self, task: Task) -> Task:
-        if task.handle is None:
-            (self._assembling if isinstance(task.order, Assemble) else self._floating).append(task)
-        elif owner := self.caller if task.in_caller else self._owners.get(task.handle):
-            owner.queue.append(task)
-        else:
-            self._opening.append(task)
+        self._queue_of(task).append(task)
         return task
+
+    def _queue_of(self, task: Task) -> deque[Task]:
+        if task.handle is None:
+            return self._assembling if isinstance(task.order, Assemble) else self._floating
+        owner = self.caller if task.in_caller else self._owners.get(task.handle)
+        return owner.queue if owner else self._opening
 
     def abandon_all(self) -> None:
         for worker in self._everyone():
             worker.queue.clear()
-            if worker.task:
-                worker.task.abandoned = True
+            for task in filter(None, (worker.task, worker.next)):
+                task.abandoned = True
         for queue in (self._assembling, self._floating, self._opening):
             queue.clear()
 
@@ -157,17 +168,35 @@ class Scheduler:
 
     def reported(self, number: int, result: Result, now: float) -> None:
         worker = self.caller if number == CALLER else self.workers[number]
-        task, worker.since = worker.task, now
+        task, worker.since = worker.task, worker.since if result.hands_back else now
         assert task is not None
+        worker.is_slow = not result.final
+        if result.hands_back:
+            return self._take_back(worker)
         task.pace.note(result, bool(task.homes), task.opens)
         task.results.append(result)
         if result.final:
-            worker.task = None
+            worker.task, worker.next = worker.next, None
             if task.slot:
                 self._slots.split(task.slot, task.slot.address + round_up(max(result.used, 1)))
+        return None
+
+    def _take_back(self, worker: Worker) -> None:
+        task, worker.next = worker.next, None
+        if task is None:
+            return
+        if task.opens and task.handle in worker.handles:
+            worker.handles.remove(task.handle)
+            del self._owners[task.handle]
+        elif task.handle is not None and task.handle not in worker.handles:
+            return  # its generator has been closed meanwhile
+        if not task.abandoned:
+            task.slot = None
+            self._queue_of(task).appendleft(task)
 
     def died(self, number: int, reason: str) -> None:
         worker = self.workers.pop(number)
+        self._take_back(worker)
         self.restarts += not worker.leaving or worker.task is not None
         if worker.task:
             worker.task.crash = reason
@@ -191,6 +220,10 @@ class Scheduler:
         for worker in sorted(idle, key=lambda worker: len(worker.handles)):
             if worker.queue or worker.closed or self._assembling or self._floating or self._opening:
                 self._occupy(worker, self._queues_for(worker, now), now)
+        for worker in self._regulars() if self.sends_ahead else ():
+            has_room = worker.task and worker.task.is_short and not worker.next and not worker.is_slow
+            if has_room and (queue := next(filter(None, self._queues_for(worker, now)), None)):
+                self._occupy(worker, [queue] * queue[0].is_short, now)
         self.idle = sum(not worker.task for worker in self._regulars()[: self.target])
         others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
         if not self.caller.task and not others_first:
@@ -219,7 +252,7 @@ class Scheduler:
         own = [worker.queue]
         if self._opening and not surplus:
             loads = [len(other.handles) for other in regulars[: self.target] if not _is_stalled(other, now)]
-            if len(worker.handles) <= min(loads):
+            if len(worker.handles) <= min(loads, default=0) and not (worker.task and self.is_sampling):
                 own.insert(self.is_sampling, self._opening)
         shared = [self._assembling, self._floating]
         # Only this worker can go on with its generators, so it leaves the rest to any that have none.
@@ -229,7 +262,7 @@ class Scheduler:
     def _occupy(self, worker: Worker, queues: list[deque[Task]], now: float) -> None:
         queue = next(filter(None, queues), None)
         if queue is None:
-            if worker.closed:
+            if worker.closed and not worker.task:
                 self.commands.append(Run(worker.number, Work(None, Span(0, 0), worker.closed)))
                 worker.closed = []
             return
@@ -238,7 +271,7 @@ class Scheduler:
             # A task without a slot returns its result in the message. That is slow, but it means
             # that a full ring can never stop the stream.
             task.slot = self._slots.allocate(task.slot_bytes)
-            if task.slot is None and any(not _is_stalled(other, now) for other in self.busy()):
+            if task.slot is None and (worker.task or any(not _is_stalled(w, now) for w in self.busy())):
                 return
         queue.popleft()
         if task.handle is not None:
@@ -246,7 +279,11 @@ class Scheduler:
             worker.handles.add(task.handle)
         slot = Span(task.slot.address, task.slot.size) if task.slot else Span(0, 0)
         self.commands.append(Run(worker.number, Work(task.order, slot, worker.closed)))
-        worker.task, worker.since, worker.closed = task, now, []
+        worker.closed = []
+        if worker.task:
+            worker.next = task
+        else:
+            worker.task, worker.since = task, now
 
     def _close_dropped(self) -> None:
         while self._dropped:

@@ -101,7 +101,7 @@ class _Tasked(Stream):
         workers = context.scheduler.target
         fair_share = -(-(in_hand + min(allowed, self._input.ready)) // workers)
         size = max(1, min(self._pace.count(context.task_bytes()), fair_share, _MOST_INPUTS))
-        room = 2 * workers - sum(job.task is not None for job in self._jobs)
+        room = 3 * workers - sum(job.task is not None for job in self._jobs)
         i = 0
         while room > 0:
             if i == len(self._jobs):
@@ -125,8 +125,8 @@ class _Tasked(Stream):
             else:
                 self._jobs[i:i] = job.split(1 if job.suspect else min(size, failure_at or size))
                 order = self._order(job)
-                slot_bytes = self._pace.slot_bytes(len(job.inputs), len(job.claim or ()) == len(job.inputs))
-                homes = job.claim.slots() if job.claim else ()
+                slot_bytes = self._pace.slot_bytes(len(job.inputs), job.claim is not None)
+                homes = job.claim.slots if job.claim else ()
                 job.task = context.scheduler.submit(Task(order, self._pace, slot_bytes, job.inputs, homes))
                 room -= 1
 
@@ -184,7 +184,11 @@ class Transformed(_Tasked):
 
     def _order(self, job: _Job) -> Order:
         if self._placement and self._pace.large:
-            job.claim = self._placement.claim(job.position + np.arange(len(job.inputs)), self._pace.large)
+            positions = job.position + np.arange(len(job.inputs))
+            job.claim = self._placement.claim(positions, self._pace.large)
+            if job.claim:
+                after = self._jobs.index(job) + 1
+                self._jobs[after:after] = job.split(len(job.claim))
         key, homes = self._run.key(self._source, "transform"), job.claim.homes if job.claim else None
         return Transform(self._source, job.inputs.for_worker(), key, job.position, self._measure, homes)
 
@@ -192,8 +196,7 @@ class Transformed(_Tasked):
         made = []
         for output in result.outputs:
             if isinstance(output, Packed):
-                homes = job.claim.slots_by_row(0, output.count) if job.claim else None
-                made.append(self._run.context.rows_of(output, task, homes=homes))
+                made.append(self._run.context.rows_of(output, task))
                 if self._one_to_one and not self._measure and job.inputs.lengths is not None:
                     made[-1].lengths = job.inputs.lengths[: output.count]
             elif isinstance(output, Failure):

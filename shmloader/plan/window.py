@@ -4,8 +4,6 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import numpy as np
-
 from shmloader.arrays import Ints
 from shmloader.checks import format_bytes
 from shmloader.errors import ConfigError
@@ -105,6 +103,8 @@ class Window(Stream):
         if count > 1 << 16:  # the mean will do from here on, and need not be permuted
             mean = sum(piece.nbytes() for piece in pieces) // count
             pieces = [replace(piece, sizes=mean) for piece in pieces]
+        elif self._input.ready:
+            self._input.pieces[0] = self._input.pieces[0].compact()  # or it would keep this window's blocks
         rows = concat(pieces)
         if rule.permute:
             order = self._forecast.order(self._start, count * rule.reuse)
@@ -127,20 +127,19 @@ class _Forecast:
     def order(self, start: int, count: int) -> Ints:
         return permutation(self._run.order_key(self._source, "window", start), count)
 
-    def destinations(self, positions: Ints) -> list[Ints]:
-        """A pass is expected to be as long as the last one, so its last window may be short."""
-        size, total = self.size, self._run.context.pass_sizes.get(self._source, 0)
-        positions = positions[positions < total] if self.start <= total > 0 else positions
-        self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
-        windows = []
-        while size and len(positions):
-            start = int(positions[0] - (positions[0] - self.start) % size)
-            count = min(size, total - start) if total > start else size
-            if (start, count) not in self._inverses:
-                self._inverses[start, count] = start + self.order(start, count).argsort()
-            inside, positions = np.split(positions, [positions.searchsorted(start + count)])
-            windows.append(self._inverses[start, count][inside - start])
-        return windows
+    def destinations(self, positions: Ints) -> Ints:
+        """Only of those in one window: a block that spanned two would keep both in memory."""
+        if self.size is None:
+            return positions[:0]
+        start = int(positions[0] - (positions[0] - self.start) % self.size)
+        total = self._run.context.pass_sizes.get(self._source, 0)  # a pass is likely as long as the last
+        count = min(self.size, total - start) if self.start <= total > 0 else self.size
+        if count <= 0:
+            return positions[:0]
+        if (start, count) not in self._inverses:
+            self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
+            self._inverses[start, count] = start + self.order(start, count).argsort()
+        return self._inverses[start, count][positions[positions < start + count] - start]
 
 
 def too_little_memory(limit: int, what: str, nbytes: float) -> ConfigError:

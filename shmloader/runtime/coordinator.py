@@ -79,6 +79,7 @@ class _Coordinator:
         for descriptor in caller_death:  # a child that the caller forked may keep its socket open
             self._selector.register(descriptor, selectors.EVENT_READ, None)
         self._pool = Pool(nursery, self._selector, self._close_in_child)
+        plan.scheduler.sends_ahead = True
         self._stillborn = 0
         self._fatal: Fatal | None = None
         self._backed_up: set[Channel] = set()

@@ -5,6 +5,7 @@ that file copy-on-write, so the arrays exist once however many workers there are
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import linecache
@@ -32,6 +33,7 @@ from shmloader.runtime.discovery import generators_in
 from shmloader.work.job import Job
 
 _LARGE_ARRAY = 64 << 10
+_CACHED = type(functools.cache(int))
 _HEADER = struct.Struct("<QQ")
 
 is_unpacking = False
@@ -79,6 +81,8 @@ class _JobPickler(Pickler):
             if not os.path.exists(file := value.co_filename) and (lines := linecache.getlines(file)):
                 self.notes.cells[file] = (0, None, lines, file)
             return marshal.loads, (marshal.dumps(value),)
+        if kind is _CACHED and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+            return _cached, (value.__wrapped__, value.cache_parameters())  # it would go by name
         if is_generator(value):
             for name, generator in global_generators().items():
                 if value is generator:  # as `from random import shuffle` brings along
@@ -210,6 +214,10 @@ def _keep_apart(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     if not is_small:
         large.append(buffer.raw())
     return is_small
+
+
+def _cached(fn: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
 
 
 def _global_generator(name: str) -> Any:

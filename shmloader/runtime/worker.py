@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from typing import NamedTuple
 
-from shmloader.plan.orders import Result
+from shmloader.plan.orders import Result, Work
 from shmloader.randomness import Dice
 from shmloader.runtime import system
 from shmloader.runtime.channel import Channel
@@ -18,7 +19,7 @@ from shmloader.work.executor import Executor
 from shmloader.work.job import Job
 
 STACK_SIGNAL = signal.SIGUSR2
-_SLOW = 0.05
+_SLOW, _QUIETEST = 0.05, 0.4
 
 
 class Hello(NamedTuple):
@@ -31,53 +32,69 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     executor = Executor(job, dice, ring.whole())
-    watcher = _Watcher(channel, executor)
+    inbox = _Inbox(channel, executor)
     channel.send(Hello(os.getpid()))
     with contextlib.suppress(EOFError):
         while True:
-            for work in channel.receive(block=True):
-                watcher.begin()
-                result = executor.run(work)
-                watcher.end()
-                if result:
-                    channel.send(result)
+            result = executor.run(inbox.begin())
+            inbox.end()
+            if result:
+                channel.send(result)
     executor.close()
     gc.collect()  # there are no exit handlers here to release what the generators held, such as a pool
 
 
-class _Watcher:
-    """Reports on a slow task, so that a generator that blocks does not hold up the samples before that."""
+class _Inbox:
+    """The worker's tasks, and a thread that looks after things while one of them is slow.
+
+    It sends the samples that a generator yielded before it blocked, and hands back the task that waits.
+    """
 
     def __init__(self, channel: Channel, executor: Executor) -> None:
         self._channel, self._executor = channel, executor
+        self._waiting: deque[Work] = deque()
         self._tasks = 0
         self._is_busy = False
-        self._awake, self._lock = threading.Event(), threading.Lock()
+        self._progress: int | None = None
+        self._is_wanted, self._lock = threading.Event(), threading.Lock()
         threading.Thread(target=self._watch, name="shmloader watcher", daemon=True).start()
 
-    def begin(self) -> None:
+    def begin(self) -> Work:
+        while not self._waiting:
+            self._waiting += self._channel.receive(block=True)
+        work = self._waiting.popleft()
         self._tasks += 1
-        self._is_busy = True
-        if not self._awake.is_set():
-            self._awake.set()
+        self._is_busy = work.order is not None
+        if not self._is_wanted.is_set():
+            self._is_wanted.set()
+        return work
 
     def end(self) -> None:
         with self._lock:
             self._is_busy = False
 
     def _watch(self) -> None:
-        progress = None
-        while self._awake.wait():
+        patience = _SLOW
+        while True:
             tasks = self._tasks
-            time.sleep(_SLOW)
+            if patience > _SLOW:  # nothing is happening, so sleep longer, but wake if a task begins
+                self._is_wanted.clear()
+                self._is_wanted.wait(0 if tasks != self._tasks else patience if self._is_busy else None)
+            else:
+                time.sleep(_SLOW)
             with self._lock:
-                if tasks != self._tasks:
-                    continue
-                if self._is_busy:
-                    before, (progress, outputs) = progress, self._executor.news()
-                    if outputs or before not in (None, progress):
-                        self._channel.send(Result(outputs, final=False))
-                    continue
-                self._awake.clear()
-            if tasks != self._tasks:
-                self._awake.set()
+                is_lively = tasks != self._tasks or (self._is_busy and self._report())
+            patience = _SLOW if is_lively else min(1.5 * patience, _QUIETEST)
+
+    def _report(self) -> bool:
+        """Tell the coordinator of any progress, and say whether there was some."""
+        with contextlib.suppress(EOFError):
+            self._waiting += self._channel.receive()
+        for work in self._waiting:
+            if work.order:
+                work.order = None
+                self._channel.send(Result(final=False, hands_back=True))
+        before, (self._progress, outputs) = self._progress, self._executor.news()
+        if has_news := bool(outputs) or before not in (None, self._progress):
+            self._channel.send(Result(outputs, final=False))
+        return has_news

@@ -57,7 +57,7 @@ class Assembler:
         return result
 
     def _runs(self, order: Assemble, rows: RowsOf, arena: Arena) -> Iterator[Run]:
-        deadline = time.perf_counter() + 2 * TASK_SECONDS
+        deadline = time.perf_counter() + TASK_SECONDS
         index = order.index
         for run in self._plain_runs(order, rows, arena):
             for each in self._applied(run, order.key, index) if self._functions else [run]:

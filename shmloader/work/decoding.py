@@ -28,7 +28,7 @@ class Decoder:
 
     def load(self, order: Load, arena: Arena) -> Result:
         result, measure = Result(), self.lengths if order.measure else None
-        deadline = time.perf_counter() + 2 * TASK_SECONDS
+        deadline = time.perf_counter() + TASK_SECONDS
         tables: list[Table] = []
         failures: list[Output] = []
         nbytes = 0

@@ -11,20 +11,25 @@ from shmloader.plan.orders import Result
 from shmloader.sources.source import name_of
 
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+_DOUBTS = 16
+"""Asking the scheduler is slow, so it is done only for this many tasks after one that slept."""
 
 
 class Stopwatch:
     def __init__(self) -> None:
         self._weigh_at = 0.0
+        self._doubts = _DOUBTS
 
     def start(self) -> None:
-        self._sleeps, self._queued = _sleeps(), _queued_seconds()
+        self._sleeps, self._queued = _sleeps(), _queued_seconds() if self._doubts else None
         self._started, self._cpu = time.perf_counter(), time.process_time()
 
     def stop(self, result: Result) -> None:
         result.cpu_seconds = time.process_time() - self._cpu  # with the threads of the user's libraries
         result.seconds = (now := time.perf_counter()) - self._started
-        if _sleeps() == self._sleeps:  # this also covers what a hypervisor took
+        has_slept = _sleeps() > self._sleeps and result.cpu_seconds < 0.8 * result.seconds
+        self._doubts = _DOUBTS if has_slept else max(self._doubts - 1, 0)
+        if not has_slept or self._queued is None:  # this also covers what a hypervisor took
             result.queued_seconds = max(result.seconds - result.cpu_seconds, 0.0)
         else:
             result.queued_seconds = _queued_seconds() - self._queued

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.simulation import next_event
 
 from shmloader.arrays import round_up
 from shmloader.plan import outline
@@ -65,6 +66,7 @@ class World:
     def __init__(self, source, settings, state, draw):
         self.plan, self.draw = Plan(source, settings), draw
         self.ring, self.events, self.crashes = {}, [], 0
+        self.plan.scheduler.sends_ahead = True
         self.plan.receive(Seek(0, state), 0.0)
 
     def items(self):
@@ -81,7 +83,7 @@ class World:
             if inbox and (not self.events or self.draw.random() < 0.3):
                 yield inbox.popleft()
             else:
-                self.happen(self.events.pop(self.draw.randrange(len(self.events))))
+                self.happen(next_event(self.events, self.draw, plan.scheduler))
 
     def happen(self, event):
         scheduler = self.plan.scheduler
@@ -91,6 +93,7 @@ class World:
             scheduler.reported(event.worker, self.result_of(event.work), 0.0)
         else:
             self.crashes += isinstance(event, Run)
+            self.events = [other for other in self.events if other.worker != event.worker]
             scheduler.died(event.worker, "died")
 
     def result_of(self, work):

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from shmloader.plan.messages import Ask
-from shmloader.plan.orders import Load, Read, Transform
+from shmloader.plan.orders import Load, Read, Result, Transform
 from shmloader.plan.plan import Plan
 from shmloader.plan.scheduler import Kill, Run, Start, Stop, Store
 from shmloader.runtime import shipping
@@ -26,6 +26,16 @@ def simulated(seed, crash_rate=0.0):
     )
 
 
+def next_event(events, draw, scheduler):
+    """Take any worker's first command. Now and then that worker hands back the task behind it."""
+    worker = draw.choice(events).worker
+    own = [i for i, event in enumerate(events) if event.worker == worker]
+    if len(own) == 2 and scheduler.workers[worker].next and draw.random() < 0.2:
+        del events[own[1]]
+        scheduler.reported(worker, Result(final=False, hands_back=True), 0.0)
+    return events.pop(own[0])
+
+
 class SimulatedLink(Link):
     def __init__(self, job, outline, settings, schedule, crash_rate):
         with open(create_ring(settings.memory), "rb") as file:
@@ -35,6 +45,7 @@ class SimulatedLink(Link):
         self.memory = self.ring.view(0, self.ring.size)
         self.executors, self.events = {}, []
         self.crashes = 0
+        self.plan.scheduler.sends_ahead = schedule.random() < 0.7
 
     def send(self, message):
         if isinstance(message, Ask):
@@ -49,7 +60,7 @@ class SimulatedLink(Link):
         """The workers run on for a while, whether or not the caller needs them to."""
         self.step()
         while self.events and ((work and not self.plan.to_caller) or self.schedule.random() < 0.6):
-            self.happen(self.events.pop(self.schedule.randrange(len(self.events))))
+            self.happen(next_event(self.events, self.schedule, self.plan.scheduler))
             self.step()
         messages, self.plan.to_caller = self.plan.to_caller, []
         assert messages or not work or self.plan.scheduler.caller.task, (
@@ -92,7 +103,7 @@ class SimulatedLink(Link):
                         for number, other in scheduler.workers.items()
                         if other.ready and not other.task
                     ]
-                    if self.schedule.random() < self.crash_rate:
+                    if idle and self.schedule.random() < self.crash_rate:
                         self.die(self.schedule.choice(idle))
 
     def die(self, worker):
