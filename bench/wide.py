@@ -52,14 +52,14 @@ WORKLOADS = [
     *case("unordered", ordered=False),
     *case("partition", storage="chunks", ranks=2, samples=STORED),
     *case("batches-per-epoch", epochs_per_pass=4),
-    Workload("torch-rows", **headline.ROWS, windows=8, tensors=True, peers=TENSOR_PEERS),
-    Workload("torch-tokens", **headline.TOKENS, windows=8, tensors=True, peers=TENSOR_PEERS),
-    Workload("torch-images", **headline.IMAGES, tensors=True, peers=TENSOR_PEERS),
+    Workload("torch-rows", **headline.ROWS, windows=8, tensors=True, peers=TENSOR_PEERS, floor=2),
+    Workload("torch-tokens", **headline.TOKENS, windows=8, tensors=True, peers=TENSOR_PEERS, floor=2),
+    Workload("torch-images", **headline.IMAGES, tensors=True, peers=TENSOR_PEERS, floor=2),
 ]
 
 
 def main():
-    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.15)
+    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.4)
     results = runner.race(workloads, args)
     sections = report.summary_table, report.rates_table, report.cost_table, report.errors
     report.write(args.out, "wide", results, [section(results) for section in sections])

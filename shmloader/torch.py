@@ -24,20 +24,6 @@ __all__ = ["TorchLoader", "from_iterable_dataset"]
 _SHARED_DTYPES = frozenset("?bhilqBHILefdFD")
 _MOVED_WHOLE = (PackedSequence,)  # its `batch_sizes` must stay on the CPU
 
-_INSTEAD = {
-    "collate_fn": "pass collate=",
-    "drop_last": 'pass last_batch="drop"',
-    "sampler": "pass from_sequence(dataset, sampler=sampler) as the source",
-    "batch_sampler": "pass batch_size or buckets, and from_sequence(dataset, sampler=...) for the order",
-    "generator": "pass seed=",
-    "pin_memory": "pass device=, which pins each batch and copies it",
-    "prefetch_factor": "pass prefetch_batches=",
-    "persistent_workers": "leave it out, as workers always persist",
-    "worker_init_fn": "leave it out: every random generator is seeded, and files can be opened on first use",
-    "multiprocessing_context": "pass start_method=",
-    "in_order": "pass ordered=",
-}
-
 
 class TorchLoader(DeviceLoader):
     """A `Loader` whose batches hold tensors. On the CPU they are views of shared memory.
@@ -54,9 +40,6 @@ class TorchLoader(DeviceLoader):
     def __init__(
         self, source: Any, *, device: torch.device | str | int | None = None, **options: Any
     ) -> None:
-        for name in options:
-            if name in _INSTEAD:
-                raise TypeError(f"{name} is an option of DataLoader and not of TorchLoader: {_INSTEAD[name]}")
         if isinstance(source, DataLoader):
             raise ConfigError("TorchLoader takes the place of a DataLoader. Pass it the data set itself.")
         self.device = _checked_device(device)

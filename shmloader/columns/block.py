@@ -65,11 +65,10 @@ def _records(pieces: Sequence[Column], ring: Bytes) -> Ints:
     first = pieces[0]
     if first.data is not ring and all(isinstance(p.shape, tuple) and p.shape == first.shape for p in pieces):
         return np.array([[0, *first.shape]], np.int64)
-    starts = (
-        first.row_starts()
-        if first.data is ring
-        else bounds_of(np.concatenate([p.sizes() for p in pieces]))[:-1]
-    )
+    if first.data is ring:
+        starts = np.concatenate([piece.row_starts() for piece in pieces])
+    else:
+        starts = bounds_of(np.concatenate([piece.sizes() for piece in pieces]))[:-1]
     return np.column_stack([starts, np.concatenate([piece.shapes() for piece in pieces])])
 
 

@@ -134,9 +134,14 @@ class Padder:
 
 def mask_of(shapes: Ints, shape: Sequence[int], left: bool) -> Array:
     """True on real values. It has the axes up to the last one that is padded."""
-    last = max(np.flatnonzero((shapes != shape).any(axis=0)), default=0)
-    mask: Array = np.ones(len(shapes), bool)
-    for axis in range(last + 1):
-        places = np.arange(shape[axis])[:: -1 if left else 1]
-        mask = mask[..., None] & (places < shapes[:, axis].reshape(-1, *[1] * (axis + 1)))
+    last = max(np.flatnonzero((shapes != shape).any(axis=0)).tolist(), default=0) if len(shape) > 1 else 0
+    mask: Array | None = None
+    for axis, size in enumerate(shape[: last + 1]):
+        # Each row is a stretch of one ramp, which is much cheaper to copy than to work out.
+        ramp = np.array([not left, left], np.uint8).repeat(size)
+        rows = np.empty((len(shapes), size), bool)
+        if size:
+            gather(ramp, shapes[:, axis] if left else size - shapes[:, axis], rows.view(np.uint8))
+        mask = rows if mask is None else mask[..., None] & np.expand_dims(rows, tuple(range(1, axis + 1)))
+    assert mask is not None
     return mask

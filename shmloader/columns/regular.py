@@ -142,7 +142,10 @@ def _promoted(arrays: Sequence[Array], names: Names) -> np.dtype[Any]:
 def _exactly(array: Array, dtype: np.dtype[Any], names: Names) -> Array:
     if array.dtype == dtype:
         return array
-    cast = array.astype(dtype)
+    try:
+        cast = array.astype(dtype)
+    except OverflowError:  # a date that a finer unit cannot reach, which older NumPy wraps around
+        cast = np.zeros(array.shape, dtype)
     if array.dtype.kind in "iu" and array.itemsize == 8:
         changed = cast.astype(object) != array.astype(object)  # Python compares ints with floats exactly
     elif array.dtype.kind in "mM":

@@ -16,7 +16,7 @@ from shmloader.plan.slots import Slots
 
 LAST_WINDOW = -1
 """Stands for a source's number in the window that batches are cut from."""
-_TASK_BYTES = 32 << 20
+_TASK_BYTES = 16 << 20
 
 
 class Context:
@@ -33,6 +33,8 @@ class Context:
         self.window_bytes: dict[int, int] = {}
         self.window_sizes: dict[int, int] = {}
         self.window_samples = 0
+        self.is_lending = False
+        """Whether the latest batches were in place, and took no memory of their own."""
         self.slack = 0
         """How many samples more than are wanted may be read, so that tasks are not small."""
         self.pass_sizes: dict[int, int] = {}

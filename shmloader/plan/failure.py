@@ -87,6 +87,8 @@ def _trace(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
+    if frames is None and isinstance(error, LoaderError):
+        return ""  # its message says all
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
 
 

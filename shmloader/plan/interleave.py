@@ -130,12 +130,19 @@ class Interleave(Stream):
         if not context.shape.ordered:
             # Any shard may supply all that is missing, and those that have had the least time go first.
             places = ((0, shard) for shard in sorted(self._lanes, key=lambda shard: shard.seconds))
+        is_placing = self._placement and self._pace.large
+        horizon = self._placement.horizon() if self._placement and is_placing and context.slack else None
+        if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
+            lanes_part = -(-context.window_samples // lanes) + 1
+            most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
         for place, shard in places:
-            room = share - shard.ready
+            room, position = share - shard.ready, self._rows + place + shard.ready * lanes
+            if horizon and position >= horizon > self._rows:
+                continue
             is_due = room > 0 and room + slack >= min(most, (share + 1) // 2)
             if is_due and shard.handle and not shard.task and place < missing:
-                self._read(shard, min(room + slack, most), self._rows + place + shard.ready * lanes)
-        if self._placement and self._pace.large:
+                self._read(shard, min(room + slack, most), position)
+        if is_placing:
             return  # a shard that has no turn yet could not be placed
         running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))
         ahead = sum(shard.ready for shard in (*self._lanes, *self._upcoming))

@@ -145,7 +145,9 @@ class Outbox:
             parts.append(Lease(next(self._lease_numbers), *part, pinned) if isinstance(part, Span) else part)
         nbytes = sum(part.size if isinstance(part, Lease) else len(part) for part in parts)
         self._bytes_per_unit = max(nbytes / _units(batches), 0.9 * self._bytes_per_unit)
-        is_lent = 0 < 2 * result.used < sum(part.size for part in parcel.parts if isinstance(part, Span))
+        self._context.is_lending = is_lent = (
+            0 < 2 * result.used < sum(part.size for part in parcel.parts if isinstance(part, Span))
+        )
         self._copied_per_unit = result.used / _units(batches) if is_lent else self._bytes_per_unit
         self.pace.nbytes = nbytes / len(batches)
         self.cells = (self.cells[0] + parcel.cells[0], self.cells[1] + parcel.cells[1])

@@ -43,6 +43,8 @@ class Placement:
     def __init__(self, slots: Slots, batch_rows: int, rows_before: int) -> None:
         self.destinations: Callable[[Ints], Ints] = lambda positions: positions
         """Where the first of some rows will be in the stream that is cut into batches."""
+        self.horizon: Callable[[], int | None] = lambda: None
+        """The end of the window that is filling. To write past it would take another window's memory."""
         self._slots, self._batch_rows, self._rows_before = slots, batch_rows, rows_before
         self._row_bytes: tuple[int, ...] = ()
         self._homes: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()

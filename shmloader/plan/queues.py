@@ -1,17 +1,18 @@
 """How far ahead of the caller the plan works. None of this shows in the batches.
 
-A task costs a few hundred microseconds besides its work, so the default sizes are those that let
-tasks be large.
+A task costs a few hundred microseconds besides its work, which asks for large tasks. Touching a page
+of the ring for the first time costs many copies of it, which asks for short queues.
 """
 
 from shmloader.plan.context import Context
 from shmloader.plan.outline import Arrays, Outline, Shards
 
 _SAMPLE_QUEUE_ROWS = 1 << 18
-_SAMPLE_QUEUE_BYTES = 256 << 20
+_SAMPLE_QUEUE_BYTES = 64 << 20
 _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
-_GROUP_BYTES = 64 << 20
+_GROUP_BYTES = 24 << 20
+_LENT_GROUP_BYTES = 64 << 20
 _GROUP_ROWS = 1 << 15
 _GROUP_BATCHES = 1024
 _CAUTIOUS_ROWS = 1024
@@ -46,7 +47,7 @@ class Queues:
         if self._caller_reads:
             return 0 if self.is_cautious() else min(rows, self.rows_cut // 8)
         context.slack = rows
-        return max(rows // 8, 2 * self._scheduler.target)
+        return max(rows // 4, 2 * self._scheduler.target)
 
     def batches(self) -> int:
         fitting = max(int(self._context.spare_bytes() / 4 / self._batch_bytes()), 1)
@@ -64,7 +65,7 @@ class Queues:
         return max(min(self._best_group(), most_queued // (self._scheduler.target + 2)), 1)
 
     def _best_group(self) -> int:
-        by_cost = self._assembly.count(_GROUP_BYTES)
+        by_cost = self._assembly.count(_LENT_GROUP_BYTES if self._context.is_lending else _GROUP_BYTES)
         return max(min(by_cost, _GROUP_ROWS // self._shape.rows, _GROUP_BATCHES), 1)
 
     def _batch_bytes(self) -> float:
@@ -74,5 +75,7 @@ class Queues:
         return max(self._stored_bytes, 16, *(pace.sample_bytes for pace in self._context.paces.values()))
 
     def _seconds_per_sample(self) -> float:
-        paces = (pace for pace in self._context.paces.values() if pace is not self._assembly)
+        paces = (
+            pace for (kind, _), pace in self._context.paces.items() if kind not in ("assemble", "sampler")
+        )
         return sum((pace.seconds or 0) / pace.outputs for pace in paces) / self._scheduler.target + 1e-9

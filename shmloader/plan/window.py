@@ -39,7 +39,7 @@ class Window(Stream):
         """The bytes before each piece that the input has ready, and after the last."""
         self._forecast = _Forecast(run, rule, self._start)
         if placement and rule.permute:
-            placement.destinations = self._forecast.destinations
+            placement.destinations, placement.horizon = self._forecast.destinations, self._forecast.horizon
         self._input = open_input(before)
 
     def _advance(self, want: int) -> None:
@@ -126,6 +126,9 @@ class _Forecast:
 
     def order(self, start: int, count: int) -> Ints:
         return permutation(self._run.order_key(self._source, "window", start), count)
+
+    def horizon(self) -> int | None:
+        return None if self.size is None else self.start + self.size
 
     def destinations(self, positions: Ints) -> Ints:
         """Only of those in one window: a block that spanned two would keep both in memory."""

@@ -34,7 +34,8 @@ _ENVIRONMENT = {f"{pool}_NUM_THREADS": "1" for pool in _POOLS} | {
 }
 _CLOSE_SECONDS = 3.0
 _BOOT = """
-import gc, sys
+import gc, os, sys
+os.setsid()
 gc.disable()
 sys.path[:] = sys.argv[1:]
 from shmloader.runtime.coordinator import main
@@ -165,8 +166,8 @@ class ProcessLink(Link):
             descriptors.append(system.anonymous_file("job"))
             if job:
                 shipping.pack(job, descriptors[1])  # while the new interpreter starts
-            with contextlib.suppress(AttributeError, OSError):  # without a pidfd, the socket's end must do
-                descriptors.append(os.pidfd_open(os.getpid()))
+            with contextlib.suppress(OSError):  # without a pidfd, the socket's end must do
+                descriptors.append(system.own_pidfd())
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self._channel.socket, [b"."], descriptors)
         finally:
@@ -193,7 +194,6 @@ def _spawn(connection: socket.socket) -> int:
         [sys.executable, *flags, "-c", _BOOT, *map(os.fspath, sys.path)],
         environment,
         file_actions=[(os.POSIX_SPAWN_DUP2, connection.fileno(), 0)],
-        setsid=True,
         setsigmask=[signal.SIGINT],  # until it is ready to ignore it
     )
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
+from shmloader.columns.batches import large_leaves
 from shmloader.columns.block import Layout
 from shmloader.columns.capture import Misfit
 from shmloader.columns.column import LARGE_ROW
-from shmloader.columns.leaves import Arrays
 from shmloader.columns.pickling import Pickler
 from shmloader.columns.table import Table
 from shmloader.errors import LoaderError
@@ -68,10 +68,9 @@ class Arena:
     def pack(
         self, tables: Iterable[Table], measure: Callable[[Table], Ints] | None, *, in_slot: bool = True
     ) -> list[Output]:
-        """A block for each run of tables with one schema."""
-        return [
-            self._pack(list(run), measure, in_slot) for _, run in groupby(tables, lambda table: table.schema)
-        ]
+        """A block for each run of tables with one schema, and the same columns already in the ring."""
+        runs = groupby(tables, lambda table: (table.schema, [c.data is self.memory for c in table.columns]))
+        return [self._pack(list(run), measure, in_slot) for _, run in runs]
 
     def _pack(
         self, tables: list[Table], measure: Callable[[Table], Ints] | None, in_slot: bool
@@ -89,9 +88,7 @@ class Arena:
             layout = Layout(tables, 0, self.memory)
             layout.write(private := np.zeros(layout.size, np.uint8))
             place = private.tobytes()
-        fields = zip(tables[-1].schema.leaves, tables[-1].columns, strict=True)
-        row_bytes = (column.row_bytes() or 0 for leaf, column in fields if isinstance(leaf, Arrays))
-        large = tuple(size for size in row_bytes if size >= LARGE_ROW)
+        large = tuple(tables[-1].columns[i].row_bytes() or 0 for i in large_leaves(tables[-1]))
         return Packed(
             sum(table.count for table in tables), place, _sizes(tables), lengths, large, inputs=len(tables)
         )

@@ -36,7 +36,7 @@ from shmloader.work.decoding import Decoder
 from shmloader.work.job import Job
 from shmloader.work.reading import Reader
 from shmloader.work.stopwatch import Stopwatch, Timed
-from shmloader.work.transforming import Outcome, Transformer
+from shmloader.work.transforming import Outcome, Restored, Transformer
 
 
 class Executor:
@@ -129,13 +129,12 @@ class Executor:
                 indexed.data, (rows.refs & ROW_MASK).tolist(), seed, deadline, store
             )
         try:
-            samples = self._table(rows).samples()
+            samples = Restored(self._table(rows))
         except Exception as error:
             if len(rows.refs) == 1:
                 return Outcome(1, error=error)
-            return self._outcome(
-                source, rows._replace(refs=rows.refs[: len(rows.refs) // 2]), seed, deadline, store
-            )
+            half = rows._replace(refs=rows.refs[: len(rows.refs) // 2])
+            return self._outcome(source, half, seed, deadline, store)
         return self._transformers[source].run(None, samples, seed, deadline, store)
 
     def _assemble(self, order: Assemble, arena: Arena) -> Result:

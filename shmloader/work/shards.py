@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -12,8 +11,8 @@ import numpy as np
 import xxhash
 
 from shmloader import checks
-from shmloader.columns.batches import table_of_batch
-from shmloader.columns.capture import Capture, Store
+from shmloader.columns.batches import copied, large_leaves, table_of_batch
+from shmloader.columns.capture import Capture, Misfit, Store
 from shmloader.columns.column import LARGE_ROW, gather
 from shmloader.columns.leaves import Objects
 from shmloader.columns.table import Table
@@ -148,39 +147,49 @@ class BatchShard(Shard):
 
     def __init__(self, source: Generated, order: Read) -> None:
         super().__init__(source, order)
-        self._tables: deque[Table] = deque()
+        self._tables: list[Table] = []
+        self._store: Store | None = None
+        self._form: object = None
         self._rest: Table | None = None
         self._is_borrowed = False
-        """Whether the latest item's rows still lie in the generator's own arrays."""
+        """Whether the rest of the latest item still lies in the generator's own arrays."""
+
+    def begin(self, store: Store | None) -> None:
+        self.stop, self._store, self._form = [], store, None
 
     def seen(self) -> int:
         with self.lock:
             return self.position + sum(table.count for table in self._tables)
 
     def _flush(self) -> tuple[list[Table], int | None]:
-        tables, self._tables = list(self._tables), deque()
+        tables, self._tables = self._tables, []
         if self._rest and self._is_borrowed:
-            self._rest = _owned(self._rest)
-        self._is_borrowed = False
+            self._rest, self._is_borrowed = copied(self._rest, None), False
         return tables, _digest(tables) if tables else None
 
     def _pull(self, target: int, deadline: float) -> None:
         seen = self.seen()
         while seen < target and (table := self._next(target - seen)):
             with self.lock:
-                self._tables.append(table)
+                self._tables.append(self._kept(table))
             seen += table.count
             if self.stop or time.perf_counter() > deadline:
                 break
+
+    def _kept(self, table: Table) -> Table:
+        """A copy, with large rows in the store for as long as each row takes exactly its own place there."""
+        with contextlib.suppress(Misfit):
+            if self._store and self._form in (None, form := (table.schema, large_leaves(table))):
+                self._form = form
+                return copied(table, self._store)
+        self._store = None
+        return copied(table, None)
 
     def _skip_to(self, position: int) -> None:
         while self.position < position and (table := self._next(position - self.position)):
             self.position += table.count
 
     def _next(self, most: int) -> Table | None:
-        with self.lock:
-            if self._rest is None and self._is_borrowed and self._tables:
-                self._tables[-1], self._is_borrowed = _owned(self._tables[-1]), False
         table = self._rest or next(filter(None, map(table_of_batch, self._items)), None)
         with self.lock:
             self._is_borrowed |= self._rest is None
@@ -188,10 +197,6 @@ class BatchShard(Shard):
             if table and table.count > most:
                 table, self._rest = table.take(slice(most)), table.take(slice(most, None))
         return table
-
-
-def _owned(table: Table) -> Table:
-    return Table(table.schema, table.count, [column.copy() for column in table.columns], table.weights)
 
 
 def _agree(digest: int | None, expected: int) -> bool:

@@ -8,6 +8,7 @@ to use are left out. If it uses one after all, the task is done again with that 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from shmloader import checks
@@ -17,6 +18,7 @@ from shmloader.errors import SampleError
 from shmloader.randomness import Dice, Die, Scope, scoped
 from shmloader.sources.source import Step
 
+_WARM_BYTES, _WARM_SAMPLES = 512 << 10, 512
 _TRIAL_SAMPLES = 16
 _CHEAP_SECONDS = 300e-6
 
@@ -33,6 +35,32 @@ class Outcome:
     step_seconds: tuple[float, ...] = ()
 
 
+class Restored:
+    """A table's samples, copied out a few at a time so that they are in the cache when they are used."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return self._table.count
+
+    def __iter__(self) -> Iterator[Any]:
+        table = self._table
+        step = max(table.count * _WARM_BYTES // (sum(column.nbytes() for column in table.columns) + 1), 1)
+        step = min(step, _WARM_SAMPLES)
+        return chain.from_iterable(self._some(start, start + step) for start in range(0, table.count, step))
+
+    def _some(self, start: int, end: int) -> Iterable[Any]:
+        part = self._table if end - start >= self._table.count else self._table.take(slice(start, end))
+        try:
+            return part.samples()
+        except Exception:  # again one by one, so that it is raised in its sample's place
+            return (part.take(slice(row, row + 1)).samples()[0] for row in range(part.count))
+
+
+Inputs = list[Any] | Restored
+
+
 class Transformer:
     """One source's functions in one worker."""
 
@@ -46,7 +74,7 @@ class Transformer:
         self._fetches_many = True
 
     def run(
-        self, data: Any, items: list[Any], seed: int, deadline: float, store: Callable[[], Store | None]
+        self, data: Any, items: Inputs, seed: int, deadline: float, store: Callable[[], Store | None]
     ) -> Outcome:
         """Transform `items`, or with `data`, those that they index. Item i gets the seed plus i."""
         while True:
@@ -76,13 +104,13 @@ class Transformer:
         return bool(used)
 
     def _attempt(
-        self, data: Any, items: list[Any], seed: int, deadline: float, capture: Capture, dice: list[Die]
+        self, data: Any, items: Inputs, seed: int, deadline: float, capture: Capture, dice: list[Die]
     ) -> Outcome:
         outcome, scope = Outcome(), Scope()
         seconds = [0.0] * (1 + len(self._steps))
         with scoped(scope):
             started = clock()
-            fetched = None if data is None else self._fetch_many(data, items, scope)
+            fetched = None if data is None else self._fetch_many(data, list(items), scope)
             seconds[0] = (clock() - started) / len(items)
             try:
                 inputs = self._seeded(fetched or items, seed, deadline, scope, dice, outcome)
@@ -115,10 +143,12 @@ class Transformer:
         return items if self._fetches_many else None
 
     def _seeded(
-        self, items: list[Any], seed: int, deadline: float, scope: Scope, dice: list[Die], outcome: Outcome
+        self, items: Inputs, seed: int, deadline: float, scope: Scope, dice: list[Die], outcome: Outcome
     ) -> Iterator[Any]:
         scope.asked_for = None
-        for outcome.consumed, item in enumerate(items, 1):
+        remaining = iter(items)
+        for outcome.consumed in range(1, len(items) + 1):
+            item = next(remaining)  # after the count, since restoring an item may fail
             scope.seed = seed = seed + 1
             for die in dice:
                 die.seed(seed)
