@@ -171,6 +171,8 @@ class Interleave(Stream):
             if claim:  # and if the last pass ended there, one more, to find the shard's end
                 last_size = self._run.context.pass_sizes.get(LAST_WINDOW, 0)
                 count = min(count, len(claim) + (0 < last_size <= position + len(claim) * lanes))
+            else:
+                count = min(count, self._pace.count(self._run.context.task_bytes()))
         shard.claim = claim
         key = self._run.key(source, "shard", shard.index)
         order = Read(

@@ -34,8 +34,10 @@ def is_running(pid):
 
 def coordinator():
     """That of the loader which was opened last."""
-    leaders = [child for child in psutil.Process().children() if os.getsid(child.pid) == child.pid]
-    return max(leaders, key=lambda child: (child.create_time(), child.pid))
+    newest = max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
+    while os.getsid(newest.pid) != newest.pid:  # its first act
+        time.sleep(0.001)
+    return newest
 
 
 def workers():
