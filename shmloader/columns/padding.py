@@ -103,7 +103,9 @@ class Padder:
         if column.starts is None and not left and len(column.data) < LARGE_ROW * column.count:
             self._column.data = np.concatenate([column.data, np.empty(LARGE_ROW, np.uint8)])  # see `fill`
         self._value, self._left = value, left
-        self._lengths = column.shapes()[:, 0]
+        self._short_lengths = column.shapes()[:, :1].astype(np.int16)  # used only for rows that are not large
+        is_zero = value.itemsize in (1, 2, 4, 8) and not any(value.tobytes())
+        self._zero_bits = np.dtype(f"u{value.itemsize}") if is_zero else None
         # Where each row touches the side of the batch that is not padded.
         self._edges = self._column.row_starts() + (column.sizes() if left else 0)
         self._room = int(self._edges.min()) if left else len(self._column.data) - int(self._edges.max())
@@ -121,7 +123,11 @@ class Padder:
         gather(self._column.data, starts, out.reshape(count, -1).view(np.uint8))
         if low[0] < length:
             tail = (out[:, ::-1] if self._left else out)[:, low[0] :]
-            tail[np.arange(low[0], length) >= self._lengths[rows, None]] = self._value
+            is_real = np.arange(low[0], length, dtype=np.int16) < self._short_lengths[rows]
+            if self._zero_bits is not None and not rest:
+                np.multiply(bits := tail.view(self._zero_bits), is_real, bits)  # thrice as fast as a mask
+            else:
+                tail[~is_real] = self._value
 
     def _fill_row(self, target: Array, row: Array) -> None:
         inside: tuple[slice, ...] = ()

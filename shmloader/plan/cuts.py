@@ -50,7 +50,7 @@ class BucketRule:
         else:
             edges = [round(low + (high - low) * (1.1**j - 1) / (1.1**n - 1)) for j in steps]
         edges = sorted(set(edges))
-        counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
+        counts = np.bincount(bucket_of(lengths, edges), minlength=len(edges))
         return [edge for edge, count in zip(edges, counts.tolist(), strict=False) if count]
 
     def batch_sizes(self, edges: list[int], batch_size: int) -> Ints:
@@ -78,6 +78,13 @@ class BucketRule:
         return Cut(order, np.diff(bounds))
 
 
+def bucket_of(lengths: Ints, edges: list[int]) -> Ints:
+    longest = int(lengths.max(initial=0))
+    if longest < len(lengths):  # a table is then ten times as fast as a search for each
+        return np.searchsorted(edges, np.arange(longest + 1)).take(lengths)
+    return np.searchsorted(edges, lengths)
+
+
 def by_length(keys: Ints) -> Ints:
     small = len(keys) and keys.max() < 1 << 16
     return np.argsort(keys.astype(np.uint16) if small else keys, kind="stable")  # 16 bits get a radix sort
@@ -89,7 +96,7 @@ def by_bucket(lengths: Ints, waited: int, edges: list[int], sizes: Ints) -> tupl
     The first `waited` rows are left from the window before and may not wait again. Where a bucket
     cannot make a batch of them, they go into mixed batches that the nearest buckets fill up.
     """
-    buckets = np.searchsorted(edges, lengths)
+    buckets = bucket_of(lengths, edges)
     totals = np.bincount(buckets, minlength=len(sizes))
     old = np.bincount(buckets[:waited], minlength=len(sizes))
     mixed, base = np.zeros_like(totals), int(sizes[-1])
@@ -108,6 +115,6 @@ def by_bucket(lengths: Ints, waited: int, edges: list[int], sizes: Ints) -> tupl
 
 def waiting_rows(lengths: Ints, edges: list[int], left: Ints) -> Ints:
     """The last `left[i]` rows of each bucket i, bucket by bucket."""
-    buckets = np.searchsorted(edges, lengths)
+    buckets = bucket_of(lengths, edges)
     grouped, ends = by_length(buckets), np.bincount(buckets, minlength=len(left)).cumsum()
     return np.concatenate([grouped[end - count : end] for end, count in zip(ends, left, strict=True)])

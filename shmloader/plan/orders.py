@@ -12,7 +12,7 @@ from shmloader.plan.failure import Failure
 ROW_BITS = 40
 """A reference to a row is its block's number shifted by this much, plus its number in the block."""
 ROW_MASK = (1 << ROW_BITS) - 1
-TASK_SECONDS = 0.02
+TASK_SECONDS = 0.08
 """A worker returns what it has after this long, so that nothing waits behind a slow task."""
 
 

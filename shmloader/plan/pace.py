@@ -74,7 +74,9 @@ class Pace:
         """How many inputs make a good task."""
         if self.seconds is None:
             return 1
-        return max(1, int(min(0.8 * TASK_SECONDS / self.seconds, most_bytes / max(self.nbytes, 1))))
+        # Long tasks cost less, but the first ones are short so that the first batch is soon there.
+        seconds = min(max(self.tally.seconds / 16, 0.005), 0.75 * TASK_SECONDS)
+        return max(1, int(min(seconds / self.seconds, most_bytes / max(self.nbytes, 1))))
 
     def slot_bytes(self, count: int, placed: bool = False) -> int:
         each = self.nbytes - placed * sum(self.large)

@@ -47,18 +47,16 @@ class Passes(Stream):
                 self._is_empty = False
                 self._emit(current.take_piece())
                 self._mark([self.number, current.position()])
-            if not current.ended:
-                break
             if current.failure:
                 return self._end(current.failure)
-            following = self._next or self._open_pass(
-                self.number + 1, None, self.ready * (self.last > self.number)
-            )
-            if self.number == self.last:
-                self._end()
-                self._next = following
-                if self.number < self.may_begin:
-                    following.pump(self._missing(want))
+            if (coming := current.under_way()) is None:
+                break
+            rows_before = (self.ready + coming) * (self.last > self.number)
+            following = self._next = self._next or self._open_pass(self.number + 1, None, rows_before)
+            if not current.ended or self.number == self.last:
+                self.ended = current.ended
+                if self.number < self.may_begin:  # so that no worker idles while the last tasks finish
+                    following.pump(self._missing(want) - coming)
                 break
             self._empty_passes = (self._empty_passes + 1) * (self._is_empty and self.last == math.inf)
             if self._empty_passes == _MOST_EMPTY_PASSES:

@@ -68,7 +68,7 @@ class Task:
 
     @property
     def is_short(self) -> bool:
-        return self.pace.seconds is not None and self.pace.seconds < TASK_SECONDS
+        return self.pace.seconds is not None and self.pace.seconds < TASK_SECONDS / 4
 
     @property
     def handle(self) -> int | None:

@@ -15,6 +15,9 @@ class Screen(Stream):
         super().__init__([before, self._passed, self._skipped, self._period])
         self._run, self._input = run, open_input(before)
 
+    def under_way(self) -> int | None:
+        return 0 if self.ended else self._input.under_way()
+
     def _advance(self, want: int) -> None:
         while not self.ended:
             self._input.pump(self._missing(want))

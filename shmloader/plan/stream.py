@@ -48,6 +48,10 @@ class Stream(RowQueue):
         if not self.ended:
             self._advance(want)
 
+    def under_way(self) -> int | None:
+        """About how many rows are yet to come, if workers already have all the work for them."""
+        return 0 if self.ended else None
+
     def take_piece(self) -> Rows:
         return self.take(len(self.pieces[0]))
 

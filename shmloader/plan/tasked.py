@@ -59,6 +59,11 @@ class _Tasked(Stream):
         self._run, self._pace, self._input = run, pace, open_input(before)
         self._jobs: list[_Job] = []
 
+    def under_way(self) -> int | None:
+        if not self._input.drained or any(not job.task and job.outputs is None for job in self._jobs):
+            return super().under_way()
+        return round(sum(len(job.inputs) for job in self._jobs) * self._pace.outputs)
+
     def _order(self, job: _Job) -> Order:
         raise NotImplementedError
 
@@ -99,7 +104,7 @@ class _Tasked(Stream):
         """Start the jobs that have no task, and new ones for up to `allowed` more inputs."""
         context = self._run.context
         workers = context.scheduler.target
-        fair_share = -(-(in_hand + min(allowed, self._input.ready)) // workers)
+        fair_share = -(-(in_hand + min(allowed, self._input.ready)) // (2 * workers))
         size = max(1, min(self._pace.count(context.task_bytes()), fair_share, _MOST_INPUTS))
         room = 3 * workers - sum(job.task is not None for job in self._jobs)
         i = 0

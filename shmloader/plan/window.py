@@ -6,6 +6,7 @@ from itertools import islice
 
 from shmloader.arrays import Ints
 from shmloader.checks import format_bytes
+from shmloader.columns.column import LARGE_ROW
 from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass
 from shmloader.plan.draws import permutation
@@ -103,7 +104,7 @@ class Window(Stream):
         if count > 1 << 16:  # the mean will do from here on, and need not be permuted
             mean = sum(piece.nbytes() for piece in pieces) // count
             pieces = [replace(piece, sizes=mean) for piece in pieces]
-        elif self._input.ready:
+        elif self._input.ready and self._input.pieces[0].nbytes() >= LARGE_ROW * len(self._input.pieces[0]):
             self._input.pieces[0] = self._input.pieces[0].compact()  # or it would keep this window's blocks
         rows = concat(pieces)
         if rule.permute:

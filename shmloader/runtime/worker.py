@@ -10,7 +10,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from shmloader.plan.orders import Result, Work
+from shmloader.plan.orders import TASK_SECONDS, Result, Work
 from shmloader.randomness import Dice
 from shmloader.runtime import system
 from shmloader.runtime.channel import Channel
@@ -19,7 +19,7 @@ from shmloader.work.executor import Executor
 from shmloader.work.job import Job
 
 STACK_SIGNAL = signal.SIGUSR2
-_SLOW, _QUIETEST = 0.05, 0.4
+_SLOW, _QUIETEST = 1.25 * TASK_SECONDS, 0.4
 
 
 class Hello(NamedTuple):

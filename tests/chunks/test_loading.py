@@ -77,3 +77,9 @@ def test_large_rows_and_named_tuples_reach_the_batch(tmp_path):
         batches = list(loader)
     assert sorted(np.concatenate([batch.label for batch in batches])) == list(range(100))
     assert all((images == labels[:, None, None, None]).all() for images, labels in batches)
+
+
+def test_a_chunk_larger_than_memory_is_refused(tmp_path):
+    sl.write_chunks((np.zeros(1000, np.uint8) for _ in range(12_000)), tmp_path, chunk_bytes="16MiB")
+    with pytest.raises(sl.ConfigError, match=r"one chunk needs .* Pass memory="):
+        list(sl.Loader(tmp_path, batch_size=4, memory="4MiB", num_workers=1))

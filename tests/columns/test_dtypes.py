@@ -111,3 +111,10 @@ def test_an_empty_list_takes_its_neighbours_dtype_and_trailing_shape():
     assert tokens.dtype == "i8" and tokens.tolist() == [[0], [2**60 + 1]]
     assert [row.shape for row in only_batch([[[1, 2]], []], pad=sl.Ragged)] == [(1, 2), (0, 2)]
     assert only_batch([[], []]).shape == (2, 0)
+
+
+@pytest.mark.parametrize("odd", [[1, True], [1, np.int8(2)], [1, 2.0], [1, 2**40], [1, None]])
+def test_a_list_keeps_its_items_types_after_lists_of_ints(odd):
+    samples = [[1, 2]] * 40 + [odd]
+    with sl.Loader(lambda: iter(samples), num_workers=0, prefetch_samples=100) as loader:
+        assert list(map(type, list(loader)[-1])) == list(map(type, odd))

@@ -98,3 +98,11 @@ def test_closed_loaders_keep_little_address_space():
     with sl.Loader(images(), batch_size=4, num_workers=1, memory="1GiB") as loader:
         batch = next(iter(loader))
     assert psutil.Process().memory_info().vms - before < 256 << 20 and batch["image"][3, 0] == 3
+
+
+def test_past_the_budget_a_kept_batch_holds_only_its_own_memory():
+    with sl.Loader(np.arange(2_000_000), batch_size=100, memory="4MiB", num_workers=1) as loader:
+        kept = [batch for number, batch in enumerate(loader) if number % 50 == 0]
+    assert [batch[0] for batch in kept] == list(range(0, 2_000_000, 5000))
+    owners = [batch.base for batch in kept if batch.base.flags.owndata]
+    assert owners and {owner.nbytes for owner in owners} == {800}

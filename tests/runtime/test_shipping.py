@@ -257,3 +257,16 @@ def test_workers_reuse_the_memory_of_freed_arrays():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
     assert in_worker(faults) < 2000
+
+
+def test_a_scripts_cached_function_reaches_the_workers(scripts):
+    output = scripts.run("""
+        import functools
+
+        @functools.cache
+        def table():
+            return [1, 2, 3]
+
+        print(list(sl.Loader(lambda: iter(table()), num_workers=1)))
+    """)
+    assert output == "[1, 2, 3]"

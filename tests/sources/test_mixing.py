@@ -70,3 +70,9 @@ def test_a_source_that_restarts_is_reshuffled():
 def test_mistakes(make, message):
     with pytest.raises(sl.ConfigError, match=message):
         make()
+
+
+def test_a_filter_that_passes_nothing_of_an_endless_mix_is_an_error():
+    source = sl.mix([range(5000)], stop="never").filter(lambda number: False)
+    with pytest.raises(sl.ConfigError, match="a filter passed none"):
+        list(sl.Loader(source, batch_size=2, num_workers=1))
