@@ -83,3 +83,12 @@ def test_extra_batches_keep_to_the_token_budget_and_resume_with_the_fresh_ones()
         seen += loader.with_info()
     assert max(batch.size for batch, _ in seen) <= 14 and any(info.reused for _, info in seen)
     assert lists(batch for batch, info in seen if not info.reused) == lists(batches(source, **options))
+
+
+@pytest.mark.parametrize("options", [{"reuse": 2}, {"last_batch": "roll", "prefetch_samples": 8}])
+def test_a_window_that_is_cut_by_bytes_fills(options, monkeypatch):
+    monkeypatch.setattr("shmloader.plan.pipeline.WINDOW_BYTES", 100_000)
+    source = sl.from_generator(lambda: (np.full(150, i, np.int64) for i in range(300)))
+    with sl.Loader(source, batch_size=32, shuffle=True, num_workers=0, timeout=20, **options) as loader:
+        seen = {int(row[0]) for _ in range(2) for batch in loader for row in batch}
+    assert seen == set(range(300))

@@ -262,3 +262,19 @@ def test_a_state_of_format_version_1_resumes(name):
     with VERSION_1[name]() as loader:
         loader.load_state_dict(saved["state"])
         assert [lists(loader), lists(loader)] == saved["epochs"]
+
+
+def test_a_shard_that_failed_and_was_skipped_does_not_fail_again_after_a_resume():
+    def read(shard):
+        for i in range(12):
+            if (shard, i) == (0, 3):
+                raise OSError("unreadable")
+            yield 100 * shard + i
+
+    options = {"batch_size": 1, "skip_errors": 1, "num_workers": 0}
+    with sl.Loader(sl.from_generator(read, 3), **options) as loader:
+        pairs = [(batch.tolist(), loader.state_dict()) for batch in loader]
+    for taken, (_, state) in enumerate(pairs[:-1], 1):
+        with sl.Loader(sl.from_generator(read, 3), **options) as loader:
+            loader.load_state_dict(state)
+            assert [batch.tolist() for batch in loader] == [batch for batch, _ in pairs[taken:]]

@@ -17,16 +17,16 @@ from shmloader.plan.scheduler import STRIKES, Handle, Task
 from shmloader.plan.stream import Position, Stream, split
 from shmloader.plan.suspicions import Suspicions
 
-_MOST_ROWS = 20_000
+_FIRST_ROWS, _MOST_ROWS = 48, 20_000
 
 
 class _Shard(RowQueue):
     def __init__(
-        self, turn: int, index: int, handle: Handle, start: int = 0, first: int | None = None
+        self, turn: int, index: int, handle: Handle | None, start: int = 0, first: int | None = None
     ) -> None:
         super().__init__()
         self.turn, self.index, self.taken, self.first = turn, index, start, first
-        self.handle: Handle | None = handle
+        self.handle = handle
         """None once the generator has ended."""
         self.resumed = start > 0
         self.began = False
@@ -41,6 +41,10 @@ class _Shard(RowQueue):
     @property
     def read(self) -> int:
         return self.taken + self.ready
+
+    def mark(self) -> tuple[int, int | None, int | None]:
+        """A shard that has nothing left has no position, so that a resume does not run it again."""
+        return self.turn, self.taken if self.handle or self.ready else None, self.first
 
 
 class Interleave(Stream):
@@ -65,12 +69,13 @@ class Interleave(Stream):
         self._upcoming: deque[_Shard] = deque()
         """Shards that are read ahead of their turn, in place of those that have ended."""
 
-    def _open(self, turn: int, start: int = 0, first: int | None = None) -> _Shard:
+    def _open(self, turn: int, start: int | None = 0, first: int | None = None) -> _Shard:
         index = np.array([turn])
         index = self._orders[0][index] if self._orders else index
         index = index * self._run.context.shape.world_size + self._run.rank
         index = self._orders[1][index] if self._orders else index
-        return _Shard(turn, int(index[0]), self._scheduler.new_handle(), start, first)
+        handle = None if start is None else self._scheduler.new_handle()
+        return _Shard(turn, int(index[0]), handle, start or 0, first)
 
     def _advance(self, want: int) -> None:
         for shard in (*self._lanes, *self._upcoming):
@@ -102,9 +107,7 @@ class Interleave(Stream):
                 self._emit(rows)
             else:
                 self._replace_first()
-            self._mark(
-                [[(shard.turn, shard.taken, shard.first) for shard in self._lanes], self._next, self._rows]
-            )
+            self._mark([[shard.mark() for shard in self._lanes], self._next, self._rows])
 
     def _emit_as_read(self) -> None:
         for _ in range(len(self._lanes)):
@@ -128,8 +131,7 @@ class Interleave(Stream):
         most = min(self._pace.count(context.task_bytes()), _MOST_ROWS)
         places: Iterable[tuple[int, _Shard]] = enumerate(self._lanes)
         if not context.shape.ordered:
-            # Any shard may supply all that is missing, and those that have had the least time go first.
-            places = ((0, shard) for shard in sorted(self._lanes, key=lambda shard: shard.seconds))
+            places = ((0, shard) for shard in self._lanes)  # any shard may supply all that is missing
         is_placing = self._placement and self._pace.large
         horizon = self._placement.horizon() if self._placement and is_placing and context.slack else None
         if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
@@ -163,7 +165,9 @@ class Interleave(Stream):
                 *([Check(0, 1, shard.first)] if shard.first is not None and shard.read else []),
                 *shard.checks,
             )
-        if shard.read < shard.suspect_until:
+        # At first, shards that share a worker go in step, in case one blocks it after a few samples.
+        goes_in_step = len(self._lanes) > self._scheduler.target and self._pace.tally.inputs < _FIRST_ROWS
+        if shard.read < shard.suspect_until or goes_in_step:
             count = 1
         source, claim, lanes = self._outline.source, None, len(self._lanes)
         if self._placement and self._pace.large and position is not None:
@@ -194,6 +198,7 @@ class Interleave(Stream):
             slot_bytes,
             homes=claim.slots if claim else (),
             in_caller=self._outline.in_caller,
+            debt=0.0 if self._run.context.shape.ordered else shard.seconds,
         )
         shard.task = self._scheduler.submit(task)
 

@@ -6,6 +6,7 @@ behind a generator that blocks, except the other generators that are open in the
 """
 
 import itertools
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -58,6 +59,8 @@ class Task:
     """What must stay in memory while a worker is at it."""
     homes: Sequence[Slot] = ()
     in_caller: bool = False
+    debt: float = 0.0
+    """Of a worker's reads, the one with the least goes first."""
     slot: Slot | None = None
     results: deque[Result] = field(default_factory=deque)
     crash: str | None = None
@@ -69,6 +72,9 @@ class Task:
     @property
     def is_short(self) -> bool:
         return self.pace.seconds is not None and self.pace.seconds < TASK_SECONDS / 4
+
+    def may_wait_behind(self, other: "Task | None") -> bool:
+        return other is not None and self.is_short and self.debt <= other.debt + TASK_SECONDS / 4
 
     @property
     def handle(self) -> int | None:
@@ -133,7 +139,7 @@ class Scheduler:
         return handle.number in self._owners
 
     def submit(self, task: Task) -> Task:
-        self._queue_of(task).append(task)
+        insort(self._queue_of(task), task, key=lambda task: task.debt)
         return task
 
     def _queue_of(self, task: Task) -> deque[Task]:
@@ -218,12 +224,13 @@ class Scheduler:
         self._resize(now)
         idle = [w for w in self.workers.values() if w.ready and not w.task and not w.leaving]
         for worker in sorted(idle, key=lambda worker: len(worker.handles)):
-            if worker.queue or worker.closed or self._assembling or self._floating or self._opening:
+            if worker.closed or self._has_work_for(worker):
                 self._occupy(worker, self._queues_for(worker, now), now)
         for worker in self._regulars() if self.sends_ahead else ():
             has_room = worker.task and worker.task.is_short and not worker.next and not worker.is_slow
-            if has_room and (queue := next(filter(None, self._queues_for(worker, now)), None)):
-                self._occupy(worker, [queue] * queue[0].is_short, now)
+            if has_room and self._has_work_for(worker):
+                queue = next(filter(None, self._queues_for(worker, now)), None)
+                self._occupy(worker, [queue] if queue and queue[0].may_wait_behind(worker.task) else [], now)
         self.idle = sum(not worker.task for worker in self._regulars()[: self.target])
         others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
         if not self.caller.task and not others_first:
@@ -242,6 +249,9 @@ class Scheduler:
 
     def _regulars(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.stand_in and not worker.leaving]
+
+    def _has_work_for(self, worker: Worker) -> bool:
+        return bool(worker.queue or self._assembling or self._floating or self._opening)
 
     def _queues_for(self, worker: Worker, now: float) -> list[deque[Task]]:
         """The queues that this worker may take from, the most urgent first."""

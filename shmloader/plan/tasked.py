@@ -58,6 +58,7 @@ class _Tasked(Stream):
         super().__init__([before, self._position], skip)
         self._run, self._pace, self._input = run, pace, open_input(before)
         self._jobs: list[_Job] = []
+        self._input_bytes = 0
 
     def under_way(self) -> int | None:
         if not self._input.drained or any(not job.task and job.outputs is None for job in self._jobs):
@@ -82,11 +83,20 @@ class _Tasked(Stream):
         allowed = math.ceil(wanted) - in_hand
         if allowed > 0:
             allowed += int(self._run.context.slack / max(self._pace.outputs, 1) / 2)
-        self._input.pump(min(allowed, 1 << 20))
+        self._input.pump(min(allowed, self._most_inputs_ready()))
         self._submit(allowed, in_hand)
         self._emit_finished()
         if not self._jobs and self._input.drained:
             self._end(self._input.failure)
+
+    def _most_inputs_ready(self) -> int:
+        """Inputs may be much larger than outputs, or far more, so they get a limit of their own."""
+        context = self._run.context
+        if self._input.ready:
+            self._input_bytes = self._input.pieces[0].nbytes() // len(self._input.pieces[0])
+        by_work = 4 * min(self._pace.count(context.task_bytes()), _MOST_INPUTS)
+        by_bytes = 2 * context.task_bytes() // max(self._input_bytes, 1)
+        return 1 << 20 if context.dry else context.scheduler.target * max(min(by_work, by_bytes), 3)
 
     def _emit_finished(self) -> None:
         ordered = self._run.context.shape.ordered
@@ -198,12 +208,12 @@ class Transformed(_Tasked):
         return Transform(self._source, job.inputs.for_worker(), key, job.position, self._measure, homes)
 
     def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
-        made = []
+        made, done = [], 0
         for output in result.outputs:
             if isinstance(output, Packed):
                 made.append(self._run.context.rows_of(output, task))
                 if self._one_to_one and not self._measure and job.inputs.lengths is not None:
-                    made[-1].lengths = job.inputs.lengths[: output.count]
+                    made[-1].lengths = job.inputs.lengths[done : (done := done + output.count)]
             elif isinstance(output, Failure):
                 output.origin = job.inputs.origin(-1)
                 made.append(Rows.of_failure(output))

@@ -45,19 +45,27 @@ class Window(Stream):
 
     def _advance(self, want: int) -> None:
         while not self.ended:
-            size = self._forecast.size
-            self._input.pump((size or 1) + self._missing(want) // self._rule.reuse)
-            count = self._complete()
-            if count:
+            goal = self._goal(want)
+            self._input.pump(goal)
+            if count := self._complete():
                 self._close(count)
+                if self._missing(want) <= 0 and not self._input.ended:
+                    self._input.pump(self._goal(want))
+                    break
             elif self._input.ended and not self.ended:
                 self._run.context.pass_sizes[self._rule.source] = self._start
                 self._end(self._input.failure)
-            elif self._forecast.size == size:
+            elif self._goal(want) <= goal:
                 break
-            if count and self._missing(want) <= 0 and not self._input.ended:
-                self._input.pump((self._forecast.size or 1) + self._missing(want) // self._rule.reuse)
-                break
+
+    def _goal(self, want: int) -> int:
+        """The rows to have ready in the input. A window is known to be full only from a row past it."""
+        rule, size, missing = self._rule, self._forecast.size, self._missing(want)
+        goal = (size or 1) + missing // rule.reuse
+        if missing <= 0:
+            return goal
+        enough = min((size or 0) + self._run.context.shape.rows, rule.most_rows) if size else 1
+        return max(goal, enough, self._input.ready + 1)
 
     def _complete(self) -> int:
         """The size of the next window if all its rows are ready, and else 0."""

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +19,8 @@ from shmloader.columns.table import Table
 from shmloader.errors import LoaderError
 from shmloader.plan.failure import Failure
 from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
+
+_PIECE_BYTES = 1 << 20
 
 
 class SlotTooSmall(Exception):
@@ -71,6 +74,18 @@ class Arena:
         """A block for each run of tables with one schema, and the same columns already in the ring."""
         runs = groupby(tables, lambda table: (table.schema, [c.data is self.memory for c in table.columns]))
         return [self._pack(list(run), measure, in_slot) for _, run in runs]
+
+    def pack_in_pieces(self, table: Table, measure: Callable[[Table], Ints] | None) -> list[Output]:
+        """One block if the slot has room, and else small ones, which are easier to store or to send."""
+        nbytes = sum(column.nbytes() for column in table.columns if column.data is not self.memory)
+        if nbytes <= max(self._slot.size - self.used, _PIECE_BYTES):
+            return self.pack([table], measure)
+        step = max(table.count * _PIECE_BYTES // nbytes, 1)
+        table = replace(table, columns=[replace(c, starts=c.row_starts(), unit=1) for c in table.columns])
+        return [
+            self._pack([table.take(slice(at, at + step))], measure, True)
+            for at in range(0, table.count, step)
+        ]
 
     def _pack(
         self, tables: list[Table], measure: Callable[[Table], Ints] | None, in_slot: bool

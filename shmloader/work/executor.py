@@ -116,8 +116,15 @@ class Executor:
                 time.perf_counter() + TASK_SECONDS,
                 store,
             )
-        measure = (lambda table: np.array(outcome.lengths)) if outcome.lengths else self._decoder.lengths
-        outputs = arena.pack([outcome.table] if outcome.table else [], measure if order.measure else None)
+        lengths = iter(outcome.lengths)
+        measure = (
+            (lambda table: np.fromiter(lengths, np.int64, table.count))
+            if outcome.lengths
+            else self._decoder.lengths
+        )
+        outputs = (
+            arena.pack_in_pieces(outcome.table, measure if order.measure else None) if outcome.table else []
+        )
         if outcome.error:
             outputs.append(Failure.of(outcome.error, None, outcome.where))
         return Result(outputs, consumed=outcome.consumed, step_seconds=outcome.step_seconds)

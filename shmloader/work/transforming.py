@@ -65,7 +65,8 @@ class Transformer:
     """One source's functions in one worker."""
 
     def __init__(self, steps: Sequence[Step], dice: Dice) -> None:
-        self.progress = 0
+        self._inputs = 0
+        self._capture = Capture()
         self._steps, self._dice = steps, dice
         self._used: set[Die] = set()
         self._first_draws: dict[Die, object] = {}
@@ -91,6 +92,10 @@ class Transformer:
             if not self._note_used(unseeded) and len(self._dice.all()) == len(dice):
                 return outcome
 
+    @property
+    def progress(self) -> int:
+        return self._inputs + len(self._capture)
+
     def _arm(self, dice: Iterable[Die]) -> None:
         for die in dice:
             if die not in self._first_draws:
@@ -106,7 +111,7 @@ class Transformer:
     def _attempt(
         self, data: Any, items: Inputs, seed: int, deadline: float, capture: Capture, dice: list[Die]
     ) -> Outcome:
-        outcome, scope = Outcome(), Scope()
+        outcome, scope, self._capture = Outcome(), Scope(), capture
         seconds = [0.0] * (1 + len(self._steps))
         with scoped(scope):
             started = clock()
@@ -156,7 +161,7 @@ class Transformer:
             if self._trials:
                 self._trials -= 1
                 self._used.update(die for die in dice if _was_used(die, seed))
-            self.progress += 1
+            self._inputs += 1
             if clock() > deadline:
                 return
 

@@ -45,3 +45,35 @@ def test_an_error_in_the_next_epoch_waits_for_it(tmp_path):
         assert list(loader) == list(range(5))
         with pytest.raises(FileExistsError):
             list(itertools.islice(loader, 1))
+
+
+def test_shards_that_share_a_worker_and_then_block_give_what_they_had():
+    def read(shard):
+        yield from range(10 * shard, 10 * shard + 10)
+        time.sleep(600)
+
+    with sl.Loader(sl.from_generator(read, 2), batch_size=5, num_workers=1, timeout=30) as loader:
+        assert sorted(np.concatenate(list(islice(loader, 4)))) == list(range(20))
+
+
+def test_a_slow_flat_map_that_keeps_yielding_is_not_killed():
+    def slowly(number):
+        for i in range(150):
+            time.sleep(0.02)
+            yield i
+
+    source = sl.from_sequence([0]).flat_map(slowly)
+    with sl.Loader(source, num_workers=1, timeout=sl.Timeout(task=2)) as loader:
+        assert list(loader) == list(range(150))
+        assert loader.stats().restarts == 0
+
+
+def test_large_inputs_do_not_pile_up_before_a_map_that_shrinks_them():
+    def shrink(array):
+        time.sleep(0.0005)
+        return int(array[0])
+
+    source = sl.from_generator(lambda: (np.full(1 << 15, i) for i in range(2000))).map(shrink)
+    with sl.Loader(source, batch_size=100, shuffle=True, num_workers=2) as loader:
+        assert sorted(np.concatenate(list(loader))) == list(range(2000))
+        assert loader.stats().memory < 2000 * (1 << 18) / 2
