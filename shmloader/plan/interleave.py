@@ -167,7 +167,7 @@ class Interleave(Stream):
             )
         # At first, shards that share a worker go in step, in case one blocks it after a few samples.
         goes_in_step = len(self._lanes) > self._scheduler.target and self._pace.tally.inputs < _FIRST_ROWS
-        if shard.read < shard.suspect_until or goes_in_step:
+        if shard.read < shard.suspect_until or (goes_in_step and not self._scheduler.is_sampling):
             count = 1
         source, claim, lanes = self._outline.source, None, len(self._lanes)
         if self._placement and self._pace.large and position is not None:

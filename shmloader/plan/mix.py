@@ -34,8 +34,12 @@ class Mix(Stream):
     def _advance(self, want: int) -> None:
         while not self.ended:
             missing, total = self._missing(want), sum(self._weights[lane] for lane in self._lanes)
+            least = min(
+                self._run.context.slack, 32
+            )  # or among many sources, each task would be of one sample
             for lane in self._lanes:
-                lane.pump(math.ceil(missing * self._weights[lane] / total))
+                share = math.ceil(missing * self._weights[lane] / total)
+                lane.pump(max(share, least) if share > 0 else share)
             picks = None if self._outline.weights is None else self._picks()
             turn = self._lanes[0 if picks is None else picks[0]]
             if turn.ready and missing > 0:

@@ -45,6 +45,7 @@ class Passes(Stream):
             current.pump(self._missing(want))
             while current.ready:
                 self._is_empty = False
+                self._mark([self.number, current.position()])  # past any failure that was skipped just now
                 self._emit(current.take_piece())
                 self._mark([self.number, current.position()])
             if current.failure:

@@ -78,4 +78,10 @@ class Queues:
         paces = (
             pace for (kind, _), pace in self._context.paces.items() if kind not in ("assemble", "sampler")
         )
-        return sum((pace.seconds or 0) / pace.outputs for pace in paces) / self._scheduler.target + 1e-9
+        # In a mix, a source's work counts by its share of the samples.
+        mixed, seconds = self._context.mixed.total(), 0.0
+        for pace in paces:
+            seconds += (
+                (pace.seconds or 0) / pace.outputs * (min(pace.tally.outputs / mixed, 1) if mixed else 1)
+            )
+        return seconds / self._scheduler.target + 1e-9

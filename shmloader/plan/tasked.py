@@ -94,7 +94,7 @@ class _Tasked(Stream):
         context = self._run.context
         if self._input.ready:
             self._input_bytes = self._input.pieces[0].nbytes() // len(self._input.pieces[0])
-        by_work = 4 * min(self._pace.count(context.task_bytes()), _MOST_INPUTS)
+        by_work = 4 * min(max(self._pace.count(context.task_bytes()), 32), _MOST_INPUTS)
         by_bytes = 2 * context.task_bytes() // max(self._input_bytes, 1)
         return 1 << 20 if context.dry else context.scheduler.target * max(min(by_work, by_bytes), 3)
 

@@ -146,7 +146,7 @@ def every_dtype(i):
 @pytest.mark.parametrize(
     "options",
     [{}, {"collate": default_collate}, {"map_batch": dict}, {"pad": 0}, {"num_workers": 0}],
-    ids=str,
+    ids="-".join,
 )
 def test_every_dtype_is_kept(options):
     dataset = Made(every_dtype)
@@ -204,7 +204,7 @@ def test_arrays_of_other_kinds():
         assert type(batch["day"]) is type(batch["text"]) is np.ndarray
 
 
-@pytest.mark.parametrize("options", [{}, {"collate": default_collate}, {"map_batch": dict}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"collate": default_collate}, {"map_batch": dict}], ids="-".join)
 def test_no_dtype_is_copied_in_the_caller(options):
     def sample(i):
         return {"large": torch.ones(20_000).bfloat16(), "small": torch.ones(3).bfloat16(), "plain": TABLE[0]}
@@ -231,7 +231,7 @@ def test_kept_tensors_and_slices_outlast_the_ring_and_the_loader():
     assert torch.cat(kept).tolist() == list(range(800))
 
 
-@pytest.mark.parametrize("options", [{}, {"collate": default_collate}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"collate": default_collate}], ids="-".join)
 def test_batches_are_independent_for_autograd_also_after_a_look_in_inference_mode(options):
     weight = torch.ones(2, requires_grad=True)
     with TorchLoader(TABLE, batch_size=2, **FORKED, **options) as loader:
@@ -305,7 +305,7 @@ class SlicingOneShuffle(IterableDataset):
         return iter(self.parts["generator"].permutation(23)[info.id :: info.num_workers].tolist())
 
 
-@pytest.mark.parametrize("options", [{}, {"start_method": "spawn"}, {"num_workers": 0}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"start_method": "spawn"}, {"num_workers": 0}], ids="-".join)
 def test_shards_that_slice_one_shuffle_still_give_each_sample_once(options):
     assert sorted(epoch_of(from_iterable_dataset(SlicingOneShuffle(), shards=4), **options)) == list(
         range(23)

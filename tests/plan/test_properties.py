@@ -182,3 +182,22 @@ def test_ranks_take_equal_steps_and_resume_from_any_state(group, tmp_path):
                 continue
             assert [summary(*pair) for pair in epochs_of(last)] == [summary(*pair) for pair in runs[2][stop:]]
     assert checked > 10
+
+
+@pytest.mark.parametrize("kind", ["sequence", "shards"])
+def test_every_state_resumes_exactly_around_skipped_failures(kind):
+    def fragile(number):
+        return 1 // (number % 7 != 6) * number
+
+    def read(shard):
+        return map(fragile, range(shard, 24, 3))
+
+    source = sl.from_sequence(range(24)).map(fragile) if kind == "sequence" else sl.from_generator(read, 3)
+    options = {"batch_size": 1, "skip_errors": 3}
+    for seed in range(6):
+        with simulated(seed), sl.Loader(source, num_workers=2, **options) as loader:
+            pairs = [(batch.tolist(), loader.state_dict()) for batch in loader]
+        for taken, (_, state) in enumerate(pairs[:-1], 1):
+            with sl.Loader(source, num_workers=0, **options) as loader:
+                loader.load_state_dict(state)
+                assert [batch.tolist() for batch in loader] == [batch for batch, _ in pairs[taken:]]

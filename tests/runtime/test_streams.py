@@ -1,6 +1,7 @@
 """Streams that other loaders get wrong, or spin on."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_shards_that_share_a_worker_and_then_block_give_what_they_had():
         time.sleep(600)
 
     with sl.Loader(sl.from_generator(read, 2), batch_size=5, num_workers=1, timeout=30) as loader:
-        assert sorted(np.concatenate(list(islice(loader, 4)))) == list(range(20))
+        assert sorted(np.concatenate(list(itertools.islice(loader, 4)))) == list(range(20))
 
 
 def test_a_slow_flat_map_that_keeps_yielding_is_not_killed():
