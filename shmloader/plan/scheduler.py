@@ -241,6 +241,9 @@ class Scheduler:
         busy = [worker for worker in self.busy() if not worker.leaving]
         times = [worker.since + self._task_timeout for worker in busy] if self._task_timeout else []
         times += [worker.since + _STALLED for worker in busy if worker.since + _STALLED > now]
+        times += [
+            worker.since + _patience(worker) for worker in busy if worker.task and worker.task.abandoned
+        ]
         return min(times, default=None)
 
     def _everyone(self) -> Iterator[Worker]:
@@ -305,6 +308,8 @@ class Scheduler:
             if worker:
                 worker.handles.remove(handle)
                 worker.closed.append(handle)
+                for task in filter(None, (worker.task, worker.next)):
+                    task.abandoned |= task.handle == handle
 
     def _watch(self, now: float) -> None:
         for worker in self.busy():
@@ -314,7 +319,7 @@ class Scheduler:
                 self._kill(
                     worker, f"made no progress for {self._task_timeout:g} s (timeout's `task`) and was killed"
                 )
-            elif worker.task.abandoned and _is_stalled(worker, now):
+            elif worker.task.abandoned and now >= worker.since + _patience(worker):
                 self._kill(worker, "was stuck in work that is no longer needed")
 
     def _kill(self, worker: Worker, reason: str) -> None:
@@ -340,6 +345,11 @@ class Scheduler:
         worker = Worker(next(self._numbers), stand_in)
         self.workers[worker.number] = worker
         self.commands.append(Start(worker.number))
+
+
+def _patience(worker: Worker) -> float:
+    """How long unwanted work may hold a worker. Killing it also means replaying its other generators."""
+    return 10 * _STALLED if worker.handles else _STALLED
 
 
 def _is_stalled(worker: Worker, now: float) -> bool:

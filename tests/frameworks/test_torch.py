@@ -334,7 +334,7 @@ def test_a_weighted_sampler_draws_as_it_would_for_dataloader():
 @pytest.mark.parametrize(
     ("source", "options", "error", "words"),
     [
-        (TABLE, {"collate_fn": list}, TypeError, "pass collate="),
+        (TABLE, {"collate_fn": list}, TypeError, "use collate"),
         (TABLE, {"drop_last": True}, TypeError, 'last_batch="drop"'),
         (TABLE, {"device": "gpu"}, sl.ConfigError, "device must be"),
         (TABLE, {"device": "cuda:99"}, sl.ConfigError, "CUDA devices"),

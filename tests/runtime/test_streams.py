@@ -78,3 +78,12 @@ def test_large_inputs_do_not_pile_up_before_a_map_that_shrinks_them():
     with sl.Loader(source, batch_size=100, shuffle=True, num_workers=2) as loader:
         assert sorted(np.concatenate(list(loader))) == list(range(2000))
         assert loader.stats().memory < 2000 * (1 << 18) / 2
+
+
+def test_a_worker_that_is_blocked_in_a_generator_nobody_needs_is_replaced():
+    def blocks():
+        yield from range(100, 120)
+        time.sleep(600)
+
+    with sl.Loader(sl.mix([range(5), blocks], stop="first"), num_workers=1, timeout=30) as loader:
+        assert [len(list(loader)) for _ in range(3)] == [10] * 3
