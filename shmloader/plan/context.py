@@ -37,6 +37,8 @@ class Context:
         """Whether the latest batches were in place, and took no memory of their own."""
         self.slack = 0
         """How many samples more than are wanted may be read, so that tasks are not small."""
+        self.is_behind = False
+        """Whether the caller has few batches left, so that a worker should sooner read ahead than rest."""
         self.pass_sizes: dict[int, int] = {}
         """By source: how many rows its window saw in the last pass."""
         self.mixed: Counter[int] = Counter()

@@ -89,7 +89,7 @@ class Interleave(Stream):
             ):
                 self._fail_for_good(shard, "died")
         if self._run.context.shape.ordered:
-            self._emit_in_turn()
+            self._emit_in_turn(self._scheduler.is_brisk and self._missing(want) > len(self._lanes))
         else:
             self._emit_as_read()
         if self._next == len(self._lanes):
@@ -99,8 +99,11 @@ class Interleave(Stream):
         elif (missing := self._missing(want)) > 0:
             self._request(missing)
 
-    def _emit_in_turn(self) -> None:
+    def _emit_in_turn(self, whole_rounds: bool) -> None:
+        """A part of a round is a few rows, which cost each later stage as much as thousands do."""
         while self._lanes and (self._lanes[0].ready or not self._lanes[0].handle):
+            if whole_rounds and any(shard.task and not shard.ready for shard in self._lanes):
+                break
             if self._lanes[0].ready:
                 rows = take_turns(self._lanes)
                 self._rows += len(rows)
@@ -137,13 +140,17 @@ class Interleave(Stream):
         if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
             lanes_part = -(-context.window_samples // lanes) + 1
             most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
+        may_run_on = slack and context.is_behind
         for place, shard in places:
-            room, position = share - shard.ready, self._rows + place + shard.ready * lanes
-            if horizon and position >= horizon > self._rows:
+            if shard.task or not shard.handle or place >= missing:
                 continue
+            room, position = share - shard.ready, self._rows + place + shard.ready * lanes
             is_due = room > 0 and room + slack >= min(most, (share + 1) // 2)
-            if is_due and shard.handle and not shard.task and place < missing:
+            if is_due and not (horizon and position >= horizon > self._rows):
                 self._read(shard, min(room + slack, most), position)
+            elif may_run_on and room + slack >= 0 and self._scheduler.runs_dry(shard.handle):
+                # A round waits for its last shard, and then for the plan. Meanwhile the next can begin.
+                self._read(shard, min(share + slack, most), position)
         if is_placing:
             return  # a shard that has no turn yet could not be placed
         running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))

@@ -9,6 +9,7 @@ from shmloader.plan.orders import TASK_SECONDS, Packed, Parcel, Result, Span
 Stage = tuple[str, int]
 """A kind of work, and the source that it is done for."""
 ASSEMBLY: Stage = ("assemble", -1)
+_SCRAP_SECONDS = 0.002
 
 
 @dataclass(slots=True)
@@ -94,8 +95,11 @@ class Pace:
         places = [block.place for block in blocks]
         places += [part for output in result.outputs if isinstance(output, Parcel) for part in output.parts]
         nbytes = result.used + sum(len(place) for place in places if not isinstance(place, Span))
-        self.seconds = max(result.seconds / result.consumed, 1e-9)
-        self.nbytes = max(nbytes / result.consumed + placed * sum(self.large), 0.8 * self.nbytes)
+        # A scrap of a task shows what any task costs, and little of what its inputs do.
+        is_scrap = result.seconds < _SCRAP_SECONDS and 4 * result.consumed * tally.tasks < tally.inputs
+        kept = self.nbytes if is_scrap else 0.8 * self.nbytes
+        self.seconds = self.seconds if is_scrap else max(result.seconds / result.consumed, 1e-9)
+        self.nbytes = max(nbytes / result.consumed + placed * sum(self.large), kept)
         self.outputs = max(tally.outputs, 1) / tally.inputs
         if blocks:
             sizes = blocks[-1].sizes

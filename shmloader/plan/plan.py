@@ -94,6 +94,7 @@ class Plan:
     def step(self, now: float) -> list[Command]:
         """Act on all that has happened. Messages for the caller gather in `to_caller`."""
         self._gauge.advance(now)
+        self.scheduler.look(now)
         self._deliver()
         try:
             self._cut()
@@ -164,6 +165,7 @@ class Plan:
         batcher, pumped = self._batcher, False
         while batcher and batcher is self._batcher:
             room = most_queued - self._queued
+            self.context.is_behind = self.scheduler.is_brisk and 2 * room > most_queued
             may_cut = batcher.epoch <= batcher.rows.may_begin and room >= group
             taken = batcher.rows.taken
             cut = batcher.take(group) if may_cut else None

@@ -6,6 +6,7 @@ of the ring for the first time costs many copies of it, which asks for short que
 
 from shmloader.plan.context import Context
 from shmloader.plan.outline import Arrays, Outline, Shards
+from shmloader.plan.settings import WINDOW_BYTES
 
 _SAMPLE_QUEUE_ROWS = 1 << 18
 _SAMPLE_QUEUE_BYTES = 64 << 20
@@ -13,7 +14,7 @@ _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
 _GROUP_BYTES = 24 << 20
 _LENT_GROUP_BYTES = 64 << 20
-_GROUP_ROWS = 1 << 15
+_GROUP_ROWS = 1 << 16
 _GROUP_BATCHES = 1024
 _CAUTIOUS_ROWS = 1024
 
@@ -43,7 +44,8 @@ class Queues:
         if asked is not None:
             return min(asked, fitting)
         by_time = _QUEUE_SECONDS / self._seconds_per_sample()
-        rows = int(min(fitting, _SAMPLE_QUEUE_ROWS, _SAMPLE_QUEUE_BYTES / sample_bytes, by_time))
+        by_bytes = _SAMPLE_QUEUE_BYTES * self._roominess() / sample_bytes
+        rows = int(min(fitting, _SAMPLE_QUEUE_ROWS, by_bytes, by_time))
         if self._caller_reads:
             return 0 if self.is_cautious() else min(rows, self.rows_cut // 8)
         context.slack = rows
@@ -65,8 +67,15 @@ class Queues:
         return max(min(self._best_group(), most_queued // (self._scheduler.target + 2)), 1)
 
     def _best_group(self) -> int:
-        by_cost = self._assembly.count(_LENT_GROUP_BYTES if self._context.is_lending else _GROUP_BYTES)
+        most_bytes = _LENT_GROUP_BYTES if self._context.is_lending else _GROUP_BYTES * self._roominess()
+        by_cost = self._assembly.count(most_bytes)
         return max(min(by_cost, _GROUP_ROWS // self._shape.rows, _GROUP_BATCHES), 1)
+
+    def _roominess(self) -> int:
+        """With no large window in the ring, the queues can have some of the pages that it would touch."""
+        context = self._context
+        in_ring = (pace.nbytes / pace.outputs for pace in context.paces.values() if pace.sample_bytes)
+        return 2 if context.window_samples * max(in_ring, default=0) < WINDOW_BYTES / 2 else 1
 
     def _batch_bytes(self) -> float:
         return self._assembly.nbytes or self._sample_bytes() * self._shape.rows

@@ -1,9 +1,11 @@
 """References to samples. The plan moves these about in bulk, and never sees a sample."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -66,10 +68,12 @@ class Rows:
         return len(self.refs)
 
     def __getitem__(self, which: slice | Ints) -> "Rows":
-        sizes = self.sizes if isinstance(self.sizes, int) else self.sizes[which]
-        return Rows(
-            self.shelf, self.refs[which], sizes, None if self.lengths is None else self.lengths[which]
-        )
+        return self.arranged(itemgetter(which))
+
+    def arranged(self, arrange: Callable[[Ints], Ints]) -> "Rows":
+        sizes = self.sizes if isinstance(self.sizes, int) else arrange(self.sizes)
+        lengths = None if self.lengths is None else arrange(self.lengths)
+        return Rows(self.shelf, arrange(self.refs), sizes, lengths)
 
     def nbytes(self) -> int:
         return self.sizes * len(self) if isinstance(self.sizes, int) else int(self.sizes.sum())
@@ -166,16 +170,13 @@ Queue = TypeVar("Queue", bound=RowQueue)
 
 
 def take_turns(queues: deque[Queue]) -> Rows:
-    """One row from each queue in turn, up to the first queue that has none. The first must have one.
+    """One row from each queue in turn: all whole rounds, or else up to the first queue that has none.
 
-    The queues are left rotated so that the first is next.
+    The first must have a row. The queues are left rotated so that the first is next.
     """
-    rounds = min(queue.ready for queue in queues)
-    extra = next(i for i, queue in enumerate(queues) if queue.ready == rounds)
-    counts = [rounds + 1] * extra + [rounds] * (len(queues) - extra if rounds else 0)
-    rows = concat([queue.take(count) for queue, count in zip(queues, counts, strict=False)])
-    queues.rotate(-extra)
-    if len(counts) == 1 or not rounds:
-        return rows
-    starts = np.cumsum(counts) - counts
-    return rows[(starts + np.arange(rounds + 1)[:, None]).ravel()[: len(rows)]]
+    if rounds := min(queue.ready for queue in queues):
+        rows = concat([piece for queue in queues for piece in queue.take_pieces(rounds)])
+        return rows.arranged(lambda values: values.reshape(-1, rounds).T.ravel())
+    firsts = [queue.take(1) for queue in takewhile(lambda queue: queue.ready, queues)]
+    queues.rotate(-len(firsts))
+    return concat(firsts)

@@ -118,6 +118,8 @@ class Scheduler:
         """Whether the caller gets work only when nothing else is going on, since that work may block it."""
         self.sends_ahead = False
         """Whether a busy worker gets its next task, which is worth it only where messages take time."""
+        self.is_brisk = False
+        """Whether no task has proved slow, so that a few rows may wait for those that come next."""
         self.is_sampling = False
         """Whether open generators go before new ones, to show how many workers those will need."""
         self.idle = 0
@@ -137,6 +139,11 @@ class Scheduler:
 
     def is_open(self, handle: Handle) -> bool:
         return handle.number in self._owners
+
+    def runs_dry(self, handle: Handle) -> bool:
+        """Whether this generator's worker has nothing to follow the task that it is at."""
+        owner = self._owners.get(handle.number)
+        return owner is not None and not (owner.next or self._has_work_for(owner))
 
     def submit(self, task: Task) -> Task:
         insort(self._queue_of(task), task, key=lambda task: task.debt)
@@ -217,6 +224,9 @@ class Scheduler:
         if slot:
             self.commands.append(Store(slot.address, data))
         return slot
+
+    def look(self, now: float) -> None:
+        self.is_brisk = self.sends_ahead and not any(w.is_slow or _is_stalled(w, now) for w in self.busy())
 
     def dispatch(self, now: float) -> None:
         self._close_dropped()

@@ -21,6 +21,7 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
 
 _PIECE_BYTES = 1 << 20
+_MAPPED_TOGETHER = 32 << 10
 
 
 class SlotTooSmall(Exception):
@@ -63,6 +64,8 @@ class Arena:
         start = homes.pop() if homes else None
         if start is None or size != array.nbytes:
             start = self._reserve(array.nbytes)
+        else:
+            self._map(start, size)
         if start is None:
             raise Misfit
         np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
@@ -113,7 +116,12 @@ class Arena:
             return None
         start = self._slot.address + self.used
         self.used += round_up(size)
+        self._map(start, size)
         return start
+
+    def _map(self, start: int, size: int) -> None:
+        """Each worker faults on each page that is new to it. A read maps 16 at once, and a write only one."""
+        self.memory[start : start + size : _MAPPED_TOGETHER].tobytes()
 
 
 def _sizes(tables: Sequence[Table]) -> Ints | int:

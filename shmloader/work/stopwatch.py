@@ -10,7 +10,6 @@ from typing import Any
 from shmloader.plan.orders import Result
 from shmloader.sources.source import name_of
 
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _DOUBTS = 16
 """Asking the scheduler is slow, so it is done only for this many tasks after one that slept."""
 
@@ -21,13 +20,14 @@ class Stopwatch:
         self._doubts = _DOUBTS
 
     def start(self) -> None:
-        self._sleeps, self._queued = _sleeps(), _queued_seconds() if self._doubts else None
-        self._started, self._cpu = time.perf_counter(), time.process_time()
+        self._queued = _queued_seconds() if self._doubts else None
+        self._started, (self._cpu, self._sleeps) = time.perf_counter(), _usage()
 
     def stop(self, result: Result) -> None:
-        result.cpu_seconds = time.process_time() - self._cpu  # with the threads of the user's libraries
+        cpu, sleeps = _usage()
+        result.cpu_seconds = cpu - self._cpu
         result.seconds = (now := time.perf_counter()) - self._started
-        has_slept = _sleeps() > self._sleeps and result.cpu_seconds < 0.8 * result.seconds
+        has_slept = sleeps > self._sleeps and result.cpu_seconds < 0.8 * result.seconds
         self._doubts = _DOUBTS if has_slept else max(self._doubts - 1, 0)
         if not has_slept or self._queued is None:  # this also covers what a hypervisor took
             result.queued_seconds = max(result.seconds - result.cpu_seconds, 0.0)
@@ -56,8 +56,10 @@ class Timed:
         return seconds
 
 
-def _sleeps() -> int:
-    return resource.getrusage(_THIS_THREAD).ru_nvcsw
+def _usage() -> tuple[float, int]:
+    """CPU seconds and sleeps so far, with those of the threads of the user's libraries."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_utime + usage.ru_stime, usage.ru_nvcsw
 
 
 def _queued_seconds() -> float:
