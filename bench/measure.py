@@ -4,8 +4,11 @@ import time
 
 from bench.check import check_pass
 from bench.contenders import OURS, open_batches
-from bench.processes import cpu_seconds
+from bench.processes import cpu_seconds, page_faults
 from bench.workload import WORKERS
+
+STEADY_FAULTS = 10_000  # A second.
+LONGEST_WARM_UP = 2.5
 
 
 def measure(contender, workload, seconds, check):
@@ -23,7 +26,7 @@ def _steady_state(contender, workload, seconds):
     period = _period(contender, workload)
     with open_batches(contender, workload, endless=True) as batches:
         next(batches)
-        _take(batches, workload, period, seconds / 4)
+        warm_up = _warm_up(batches, workload, period)
         cpu = cpu_seconds if contender == OURS else lambda: {"caller": time.process_time()}
         before, caller_before = cpu(), time.process_time()
         samples, count, elapsed = _take(batches, workload, period, seconds)
@@ -33,7 +36,18 @@ def _steady_state(contender, workload, seconds):
         if contender == OURS:
             stats = batches.loader.stats()
             result |= {"memory": stats.memory, "memory_limit": stats.memory_limit}
-    return {"rate": samples / elapsed, "seconds": elapsed, "epochs": samples / workload.delivered, **result}
+    return {"rate": samples / elapsed, "seconds": elapsed, "warm_up": warm_up, **result}
+
+
+def _warm_up(batches, workload, period):
+    """The seconds until the contender stops touching new memory, which one that never does gets a few of."""
+    spent = 0.0
+    while spent < LONGEST_WARM_UP:
+        before = page_faults()
+        spent += (elapsed := _take(batches, workload, period, 0.2)[2])
+        if page_faults() - before < STEADY_FAULTS * elapsed:
+            break
+    return spent
 
 
 def _period(contender, workload):

@@ -73,6 +73,13 @@ def _cpu_clock(process):
     return time.clock_gettime(~process.pid << 3 | 2)
 
 
+def page_faults():
+    """Of this process and all below it."""
+    caller = psutil.Process()
+    lines = [Path(f"/proc/{p.pid}/stat").read_text() for p in [caller, *caller.children(recursive=True)]]
+    return sum(int(line.rpartition(")")[2].split()[7]) for line in lines)
+
+
 def memory_bytes():
     """Private and shared memory of this process and all below it, each page once, without the page cache."""
     caller = psutil.Process()

@@ -94,19 +94,20 @@ class ChunkSet:
     def read_rows(self, locators: Ints, sizes: Ints, out: Bytes, maps: MappedFiles | None = None) -> None:
         """Read and verify the rows that `leave_large` left, end to end into `out`."""
         starts = bounds_of(sizes)[:-1]
-        rows = zip(locators.view(np.uint64).tolist(), starts.tolist(), sizes.tolist(), strict=True)
+        order = np.lexsort((locators[:, 1], locators[:, 0]))
+        rows = np.column_stack([locators, starts, sizes])[order].view(np.uint64).tolist()
         memory = out.data
-        for number, in_file in groupby(sorted(rows), key=lambda row: row[0][0]):
-            with LocalFile(self.paths[number]) as file:
-                mapped = maps.view(file) if maps else b""
-                for (_, offset, expected), start, size in in_file:
-                    row = memory[start : start + size]
-                    if offset + size <= len(mapped):
-                        row[:] = mapped[offset : offset + size]
-                    else:
-                        file.read_into(offset, row)
-                    if checksum(row) != expected:
-                        raise file.mismatch(offset, "a row")
+        for number, in_file in groupby(rows, key=operator.itemgetter(0)):
+            mapped = maps.view(self.paths[number]) if maps else b""
+            for _, offset, expected, start, size in in_file:
+                row = memory[start : start + size]
+                if offset + size <= len(mapped):
+                    row[:] = mapped[offset : offset + size]
+                    if checksum(row) == expected:
+                        continue
+                with LocalFile(self.paths[number]) as file:
+                    file.read_into(offset, row)
+                    file.check(offset, row, expected, "a row")
 
     def lengths(self, fields: Sequence[str]) -> Ints | None:
         """For each sample, the longest first axis among the fields. None if damage hides some.

@@ -4,8 +4,6 @@ import mmap
 import os
 import resource
 
-from shmloader.chunks.storage import LocalFile
-
 
 class MappedFiles:
     """The most recently used files. Each map keeps a descriptor, so their number is limited."""
@@ -14,19 +12,20 @@ class MappedFiles:
         self._most = max(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1024), 1)
         self._maps: dict[str, tuple[tuple[int, int], memoryview]] = {}
 
-    def view(self, file: LocalFile) -> memoryview:
+    def view(self, path: str) -> memoryview:
         """The file as it is now. A stale map of a file that has been cut would raise SIGBUS."""
-        status = os.fstat(file.descriptor)
-        identity, view = self._maps.pop(file.path, (None, memoryview(b"")))
-        if identity != (status.st_ino, status.st_size):
-            try:
-                view = memoryview(mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ))
-            except (OSError, ValueError):  # it is empty, or there is no address space for it
-                self._maps.clear()
-                return memoryview(b"")
+        identity, view = self._maps.pop(path, (None, memoryview(b"")))
+        try:
+            status = os.stat(path)
+            if identity != (status.st_ino, status.st_size):
+                with open(path, "rb", buffering=0) as file:
+                    view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # it is gone or empty, or there is no address space for it
+            self._maps.clear()
+            return memoryview(b"")
         if len(self._maps) == self._most:
             del self._maps[next(iter(self._maps))]
-        self._maps[file.path] = (status.st_ino, status.st_size), view
+        self._maps[path] = (status.st_ino, status.st_size), view
         return view
 
     def clear(self) -> None:

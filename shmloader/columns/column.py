@@ -12,6 +12,7 @@ from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, ints_of, v
 
 LARGE_ROW = 16 << 10
 """From this many bytes a row, copies matter more than Python calls."""
+_IN_CACHE = 256 << 10
 
 
 @dataclass(slots=True)
@@ -106,7 +107,12 @@ class Column:
         elif size == self.unit:
             # Several times as fast as the general way. "clip" spares `take` a buffered copy.
             lines = self.data[: len(self.data) // size * size].reshape(-1, size)
-            lines.take(self.starts, 0, out.reshape(-1, size), "clip")
+            if not np.may_share_memory(lines, out):
+                lines.take(self.starts, 0, out.reshape(-1, size), "clip")
+                return
+            # Within the ring it buffers all the same, which costs little while the buffer is in the cache.
+            for piece in _pieces(self.count, size):
+                out.reshape(-1, size)[piece] = lines.take(self.starts[piece], 0, None, "clip")
         else:
             gather(self.data, self.row_starts(), out.reshape(-1, size))
 
@@ -149,4 +155,10 @@ def gather(data: Bytes, starts: Ints, out: Bytes) -> None:
             line[:] = data[start : start + width]
     else:
         windows = np.ndarray((len(data) - width + 1,), f"V{width}", data, strides=(1,))
-        out.view(windows.dtype)[:, 0] = windows[starts]
+        for piece in _pieces(len(starts), width):
+            out.view(windows.dtype)[piece, 0] = windows[starts[piece]]
+
+
+def _pieces(count: int, row_bytes: int) -> list[slice]:
+    step = max(_IN_CACHE // row_bytes, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]

@@ -32,6 +32,9 @@ class Table:
         weights = None if self.weights is None else self.weights[rows]
         return Table(self.schema, count, [column.take(rows) for column in self.columns], weights)
 
+    def nbytes(self) -> int:
+        return sum(column.nbytes() for column in self.columns)
+
     def sizes(self) -> Ints:
         """The bytes of each sample."""
         if self.weights is not None:

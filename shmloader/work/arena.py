@@ -32,6 +32,10 @@ class Arena:
     def __init__(self, memory: Bytes, slot: Span, homes: Homes | None = None) -> None:
         self.memory, self._slot, self._homes = memory, slot, homes
         self.may_ask_for_more = False
+        self._mapped = _MAPPED_TOGETHER
+        if homes:
+            for starts, size in zip(homes.addresses.T, homes.row_bytes, strict=True):
+                self._map(starts, size)
         self.rewind()
 
     def rewind(self) -> None:
@@ -64,8 +68,6 @@ class Arena:
         start = homes.pop() if homes else None
         if start is None or size != array.nbytes:
             start = self._reserve(array.nbytes)
-        else:
-            self._map(start, size)
         if start is None:
             raise Misfit
         np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
@@ -116,12 +118,15 @@ class Arena:
             return None
         start = self._slot.address + self.used
         self.used += round_up(size)
-        self._map(start, size)
+        if self.used > self._mapped:
+            end = min(self.used + _PIECE_BYTES, self._slot.size)
+            self._map(self._slot.address + self._mapped, end - self._mapped)
+            self._mapped = end
         return start
 
-    def _map(self, start: int, size: int) -> None:
+    def _map(self, starts: Ints | int, size: int) -> None:
         """Each worker faults on each page that is new to it. A read maps 16 at once, and a write only one."""
-        self.memory[start : start + size : _MAPPED_TOGETHER].tobytes()
+        self.memory.take(np.add.outer(starts, np.arange(0, size, _MAPPED_TOGETHER)))
 
 
 def _sizes(tables: Sequence[Table]) -> Ints | int:

@@ -21,6 +21,7 @@ from shmloader.work.job import Job
 Run = Stacked | list[Any]
 """Consecutive batches."""
 RowsOf = Callable[[int, int], Table]
+_IN_CACHE = 1 << 20
 
 
 class Failed(Exception):
@@ -73,18 +74,23 @@ class Assembler:
             yield run.replacing(number, result) if isinstance(run, Stacked) else [result]
 
     def _plain_runs(self, order: Assemble, rows: RowsOf, arena: Arena) -> Iterator[Run]:
-        """The batches before `collate` and `map_batch`: all at once if that works, and else one by one."""
+        """The batches before `collate` and `map_batch`: many at once if that works, and else one by one."""
+        bounds = order.bounds
         if not order.transform:
             try:
-                runs = self._cut(rows(0, order.bounds[-1]), order.bounds, order, arena)
+                table = rows(0, bounds[-1])
+                # The user's functions should find their batch in the cache.
+                step = 1 + len(bounds) * _IN_CACHE // (table.nbytes() + 1) if self._functions else len(bounds)
+                while len(piece := bounds[: step + 1]) > 1:
+                    part = table if piece == order.bounds else table.take(slice(piece[0], piece[-1]))
+                    yield from self._cut(part, [bound - piece[0] for bound in piece], order, arena)
+                    bounds = bounds[step:]
             except SlotTooSmall:
                 raise
             except Exception:
-                arena.rewind()
-            else:
-                yield from runs
-                return
-        for start, end in pairwise(order.bounds):
+                if bounds is order.bounds:
+                    arena.rewind()
+        for start, end in pairwise(bounds):
             yield from self._cut(rows(start, end), [0, end - start], order, arena)
 
     def _cut(self, table: Table, bounds: list[int], order: Assemble, arena: Arena) -> Iterable[Run]:

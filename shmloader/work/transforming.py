@@ -46,7 +46,7 @@ class Restored:
 
     def __iter__(self) -> Iterator[Any]:
         table = self._table
-        step = max(table.count * _WARM_BYTES // (sum(column.nbytes() for column in table.columns) + 1), 1)
+        step = max(table.count * _WARM_BYTES // (table.nbytes() + 1), 1)
         step = min(step, _WARM_SAMPLES)
         return chain.from_iterable(self._some(start, start + step) for start in range(0, table.count, step))
 
