@@ -77,7 +77,8 @@ def _waits(workload, step):
 
 def memory(rounds):
     for workload in [
-        Workload("generator tokens", **headline.TOKENS, windows=4),
+        Workload("generator tokens, fewer than the queues hold", **headline.TOKENS, windows=4),
+        Workload("generator tokens", **headline.TOKENS, windows=32),
         Workload("generator images", **headline.IMAGES, windows=2),
         Workload("chunk files", SORTED, "chunks", windows=1, batch_size=256),
     ]:

@@ -166,3 +166,17 @@ def test_repr_shows_the_source_and_the_options_given():
     assert repr(loader) == "Loader(from_sequence(<list of 2>).map(abs), batch_size=2)"
     assert repr(iter(loader)) == f"<an epoch of {loader!r}>"
     assert (loader.batch_size, sl.Loader([1]).batch_size) == (2, None)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_map_batch_sees_each_batch_of_large_rows_once_up_to_one_that_cannot_be_stacked(workers):
+    def read():
+        for i in range(3000):
+            yield np.full(5000 + (i == 2903), i)
+
+    firsts = []
+    loader = sl.Loader(read, batch_size=10, map_batch=lambda batch: batch[:, 0], num_workers=workers)
+    with loader, pytest.raises(sl.SampleError, match=r"\(5001,\)"):
+        for batch in loader:
+            firsts += batch.tolist()
+    assert firsts == list(range(2900))

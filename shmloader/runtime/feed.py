@@ -34,7 +34,7 @@ from shmloader.work.job import Job
 log = logging.getLogger("shmloader")
 SILENCE_SECONDS = 60.0
 _ANSWER_SECONDS = 3.0
-_NAP_SECONDS = 0.1
+_NAP_SECONDS = 0.25
 """A wait is cut this short, because a signal handler may have received what it was waiting for."""
 
 

@@ -1,0 +1,23 @@
+from shmloader.plan.orders import Result
+from shmloader.plan.pace import Pace
+
+
+def paced(*tasks):
+    pace = Pace()
+    for inputs, seconds, nbytes in tasks:
+        pace.note(Result(consumed=inputs, seconds=seconds, used=nbytes), placed=False, opens=False)
+    return pace
+
+
+USUAL = [(1000, 0.01, 1 << 20)] * 10
+
+
+def test_scraps_of_work_shrink_neither_the_next_task_nor_its_slot():
+    before, after = paced(*USUAL), paced(*USUAL, *[(1, 0.0005, 0)] * 5)
+    assert after.count(1 << 30) == before.count(1 << 30)
+    assert after.slot_bytes(1000) == before.slot_bytes(1000) > 1 << 20
+
+
+def test_one_slow_or_large_input_counts_at_once():
+    assert paced(*USUAL, (1, 0.1, 0)).count(1 << 30) == 1
+    assert paced(*USUAL, (1, 0.0005, 1 << 20)).slot_bytes(10) > 10 << 20
