@@ -15,9 +15,11 @@ CORES = min(WORKERS, len(os.sched_getaffinity(0)))
 
 
 def physical_limit(workload):
-    if workload.storage == "chunks":
-        return {"rate": _copy_bandwidth() / workload.sample_bytes, "bound": "one copy"}
-    return {"rate": CORES * _own_rate(workload), "bound": "the user's code"}
+    rates = {"one copy": _copy_bandwidth() / workload.sample_bytes}
+    if workload.storage != "chunks":
+        rates["the user's code"] = CORES * _own_rate(workload)
+    bound = min(rates, key=rates.get)
+    return {"rate": rates[bound], "bound": bound}
 
 
 def _own_rate(workload):

@@ -14,7 +14,7 @@ USUAL = [(1000, 0.01, 1 << 20)] * 10
 
 def test_scraps_of_work_shrink_neither_the_next_task_nor_its_slot():
     before, after = paced(*USUAL), paced(*USUAL, *[(1, 0.0005, 0)] * 5)
-    assert after.count(1 << 30) == before.count(1 << 30)
+    assert after.count(1 << 30) >= before.count(1 << 30) > 500
     assert after.slot_bytes(1000) == before.slot_bytes(1000) > 1 << 20
 
 
