@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmloader import checks
-from shmloader.arrays import Array, round_up, view_as
+from shmloader.arrays import Array, bytes_of, round_up, view_as
 from shmloader.chunks.chunk import Encoded, encode_chunk
 from shmloader.chunks.limits import MAX_CHUNK_BYTES, MAX_NESTING, MAX_RECORD
 from shmloader.chunks.schemas import encode_schema
@@ -33,17 +33,26 @@ def checked_chunk_bytes(chunk_bytes: int | str) -> int:
 class _Arena:
     """Large arrays wait here. Fresh memory for each would cost more than writing them does."""
 
-    def __init__(self) -> None:
-        self.memory = np.empty(0, np.uint8)
-        self.used = 0
+    def __init__(self, is_written_at_once: Callable[[int], bool]) -> None:
+        self._is_written_at_once = is_written_at_once
+        self._own = np.empty(0, np.uint8)
+        self.clear()
+
+    def clear(self) -> None:
+        self.memory, self._used = self._own, 0
 
     def put(self, array: Array, leaf: int) -> int:
-        start, end = self.used, self.used + round_up(array.nbytes)
-        if end > len(self.memory):
-            earlier, self.memory = self.memory, np.empty(max(end, 2 * start), np.uint8)
-            self.memory[:start] = earlier[:start]
-        view_as(self.memory[start:end], array.dtype, array.shape)[...] = array
-        self.used = end
+        start = round_up(self._used)
+        end = start + array.nbytes
+        if not start and array.flags.c_contiguous and self._is_written_at_once(end):
+            self.memory = bytes_of(array)
+        else:
+            if end > len(self._own):
+                self._own = np.empty(max(end, 2 * start), np.uint8)
+            if self.memory is not self._own:
+                self._own[: self._used], self.memory = self.memory[: self._used], self._own
+            view_as(self.memory[start:end], array.dtype, array.shape)[...] = array
+        self._used = end
         return start
 
 
@@ -54,7 +63,7 @@ class Cutter:
     def __init__(self, chunk_bytes: int | str, compression: str | None) -> None:
         self._chunk_bytes = checked_chunk_bytes(chunk_bytes)
         self._compressor = _compressor_for(compression)
-        self._arena = _Arena()
+        self._arena = _Arena(lambda nbytes: self._stride == 1 and nbytes >= self._chunk_bytes)
         self._capture = Capture(OBJECTS, self._arena)
         self._captured = 0
         self._stride = 1
@@ -144,7 +153,8 @@ class Cutter:
         except (TypeError, ValueError) as error:
             raise SampleError(f"a sample cannot be stored: {error}") from error
         self.emit(encode_chunk(schema, self._waiting, self._compressor))
-        self._waiting, self._room, self._arena.used = [], self._chunk_bytes, 0
+        self._waiting, self._room = [], self._chunk_bytes
+        self._arena.clear()
         if self._capture.widened:  # one odd sample should not slow down all later chunks
             self._capture = Capture(OBJECTS, self._arena)
 

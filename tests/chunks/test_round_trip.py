@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+import shmloader as sl
 from shmloader.chunks import ChunkSet, ChunkWriter
 from shmloader.columns.filed import Filed, unfile
 from shmloader.errors import ConfigError, SampleError
@@ -209,3 +210,26 @@ def test_a_bad_option_is_named_and_leaves_nothing(tmp_path, option):
     with pytest.raises(ConfigError, match=next(iter(option))):
         ChunkWriter(tmp_path / "new" / "a", **option)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("one_by_one", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+def test_refilled_arrays_that_are_larger_and_smaller_than_a_chunk(tmp_path, seed, one_by_one):
+    sizes = np.random.default_rng(seed).choice([10, 20_001, 70_001], (30, 1 + seed % 2)).tolist()
+    buffers = np.empty((2, 70_001), np.uint8)
+
+    def refilled():
+        for number, each in enumerate(sizes):
+            buffers[:] = [[number], [100 + number]]
+            yield tuple(buffer[:size] for buffer, size in zip(buffers, each, strict=False))
+            assert (buffers == [[number], [100 + number]]).all()
+
+    if one_by_one:
+        with ChunkWriter(tmp_path / "a.msgpack", chunk_bytes=65_536) as writer:
+            for sample in refilled():
+                writer.write(sample)
+    else:
+        sl.write_chunks(refilled(), tmp_path, chunk_bytes=65_536)
+    with sl.Loader(tmp_path, num_workers=0) as loader:
+        stored = [[field.tobytes() for field in sample] for sample in loader]
+    assert stored == [[field.tobytes() for field in sample] for sample in refilled()]
