@@ -10,7 +10,7 @@ import pytest
 import shmloader
 
 PACKAGE = Path(shmloader.__file__).parent
-BASE = {"arrays", "checks", "errors", "options"}
+BASE = {"arrays", "checks", "errors", "finalizing", "options"}
 LAYERS = {"columns": BASE, "chunks": BASE | {"columns"}, "plan": BASE | {"columns"}}
 LAYERS["sources"] = LAYERS["chunks"] | {"chunks", "plan", "randomness"}
 LAYERS["work"] = LAYERS["sources"] | {"sources"}

@@ -47,12 +47,12 @@ class Placement:
         """The end of the window that is filling. To write past it would take another window's memory."""
         self._slots, self._batch_rows, self._rows_before = slots, batch_rows, rows_before
         self._row_bytes: tuple[int, ...] = ()
-        self._homes: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+        self._homes: dict[int, weakref.ref[Slot]] = {}
         self._claimed: set[int] = set()
 
     def claim(self, positions: Ints, row_bytes: tuple[int, ...]) -> Claim | None:
         if row_bytes != self._row_bytes or len(self._claimed) > _MOST_CLAIMED:
-            self._row_bytes, self._homes, self._claimed = row_bytes, weakref.WeakValueDictionary(), set()
+            self._row_bytes, self._homes, self._claimed = row_bytes, {}, set()
         destinations = self.destinations(positions) + self._rows_before
         seats = destinations.tolist()
         if not seats or not self._claimed.isdisjoint(seats):
@@ -61,10 +61,10 @@ class Placement:
         batches, rows = np.divmod(destinations, self._batch_rows)
         numbers, slots = sorted(set(batches.tolist())), []
         for batch in numbers:
-            if (slot := self._homes.get(batch)) is None:
+            if (slot := self._homes[batch]() if batch in self._homes else None) is None:
                 if (slot := self._slots.allocate(fields[-1])) is None:
                     return None
-                self._homes[batch] = slot
+                self._homes[batch] = weakref.ref(slot)
             slots.append(slot)
         self._claimed.update(seats)
         bases = np.array([slot.address for slot in slots])[np.searchsorted(numbers, batches)]

@@ -10,9 +10,11 @@ from bisect import insort
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from shmloader.arrays import round_up
+from shmloader.finalizing import Finalized
 from shmloader.plan.orders import TASK_SECONDS, Assemble, Draw, Order, Read, Result, Span, Work
 from shmloader.plan.pace import Pace
 from shmloader.plan.slots import Slot, Slots
@@ -81,14 +83,11 @@ class Task:
         return self.order.handle if isinstance(self.order, Read | Draw) else None
 
 
-class Handle:
+class Handle(Finalized):
     """Stands for an open generator, which is closed once nothing refers to this."""
 
     def __init__(self, number: int, dropped: list[int]) -> None:
-        self.number, self._dropped = number, dropped
-
-    def __del__(self) -> None:
-        self._dropped.append(self.number)
+        self.number, self.on_drop = number, partial(dropped.append, number)
 
 
 @dataclass(eq=False)

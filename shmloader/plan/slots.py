@@ -6,19 +6,21 @@ dropping a stream, at a `break` for instance, frees exactly what no one else nee
 
 import weakref
 from bisect import bisect_left, bisect_right, insort
+from functools import partial
 
 from shmloader.arrays import round_up
+from shmloader.finalizing import Finalized
 from shmloader.plan.orders import Span
 
 
-class Slot:
-    __slots__ = ("__weakref__", "_dropped", "address", "size")
-
+class Slot(Finalized):
     def __init__(self, address: int, size: int, dropped: list[tuple[int, int]]) -> None:
-        self.address, self.size, self._dropped = address, size, dropped
+        self.address, self._dropped = address, dropped
+        self.resize(size)
 
-    def __del__(self) -> None:
-        self._dropped.append((self.address, self.size))  # only a note: this can run at any moment
+    def resize(self, size: int) -> None:
+        self.size = size
+        self.on_drop = partial(self._dropped.append, (self.address, size))  # it can run at any moment
 
 
 class Slots:
@@ -46,7 +48,7 @@ class Slots:
         rest = slot.address + slot.size - at
         if rest <= 0 or at <= slot.address:
             return None
-        slot.size -= rest
+        slot.resize(slot.size - rest)
         return self._register(at, rest)
 
     def holding(self, span: Span) -> list[Slot]:

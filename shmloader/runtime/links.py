@@ -6,11 +6,11 @@ import signal
 import socket
 import sys
 import time
-import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 
 from shmloader.errors import ConfigError, WorkerError
+from shmloader.finalizing import Living
 from shmloader.plan.failure import Failure
 from shmloader.plan.messages import Ask, Fatal, Report, ToCaller, ToPlan
 from shmloader.plan.outline import Outline
@@ -213,11 +213,11 @@ def _fork(connection: socket.socket, job: Job) -> int:
     return fork(run)
 
 
-_links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
+_links: Living[ProcessLink] = Living()
 
 
 def _let_go_in_child() -> None:
-    for link in _links:
+    for link in _links.members():
         link._channel.socket.close()
 
 

@@ -11,13 +11,16 @@ import os
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from shmloader.arrays import Bytes, address_of, round_up
 from shmloader.checks import format_bytes
 from shmloader.errors import ConfigError
+from shmloader.finalizing import Finalized, Living
 from shmloader.plan.messages import Lease
 from shmloader.runtime.system import anonymous_file, libc
 
@@ -35,7 +38,7 @@ def create_ring(size: int) -> int:
     return descriptor
 
 
-class Mapping:
+class Mapping(Finalized):
     """Unlike an `mmap` object it keeps no descriptor, so batches of many closed loaders can be kept."""
 
     def __init__(self, descriptor: int) -> None:
@@ -46,10 +49,9 @@ class Mapping:
             raise ConfigError(
                 f"cannot map {format_bytes(self.size)} of shared memory ({reason}). Lower `memory`."
             )
-        self._advise("MADV_DONTDUMP", 0, self.size)
-        self._mapped = [self._address, self.size]
+        self.on_drop = partial(libc.munmap, self._address, self.size)
+        self._advice("MADV_DONTDUMP", 0, self.size)()
         self._is_viewed_whole = False
-        weakref.finalize(self, _unmap, self._mapped).atexit = False
 
     def view(self, start: int, size: int) -> Bytes:
         """A new array. Every view of it keeps it alive, because its own base is not an array."""
@@ -61,28 +63,30 @@ class Mapping:
         return self.view(0, self.size)
 
     def discard(self, start: int, end: int) -> None:
-        """Give the whole pages of a range back to the system, in every process."""
+        self.discarder(start, end)()
+
+    def discarder(self, start: int, end: int) -> Callable[[], object]:
+        """A call that gives the whole pages of a range back to the system, in every process."""
         start, end = round_up(start, mmap.PAGESIZE), round_up(end, mmap.PAGESIZE) if end == self.size else end
-        if (size := (end - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-            self._advise("MADV_REMOVE", start, size)
+        return self._advice("MADV_REMOVE", start, (end - start) // mmap.PAGESIZE * mmap.PAGESIZE)
 
     def shorten(self, size: int) -> None:
         """Give up the address space past a size."""
         size = round_up(max(size, 1), mmap.PAGESIZE)
         if size < self.size and not self._is_viewed_whole:
-            libc.munmap(self._address + size, self.size - size)
-            self._mapped[1] = self.size = size
+            self.on_drop, rest, self.size = partial(libc.munmap, self._address, size), self.size - size, size
+            libc.munmap(self._address + size, rest)
 
-    def _advise(self, advice: str, start: int, size: int) -> None:
-        if hasattr(mmap, advice):
-            libc.madvise(self._address + start, size, getattr(mmap, advice))
-
-
-def _unmap(mapped: list[int]) -> None:
-    libc.munmap(*mapped)
+    def _advice(self, advice: str, start: int, size: int) -> Callable[[], object]:
+        if size <= 0 or not hasattr(mmap, advice):
+            return Finalized.on_drop
+        return partial(libc.madvise, self._address + start, size, getattr(mmap, advice))
 
 
-class _Window:
+class _Window(Finalized):
+    leases: "Leases"
+    """Set once they are closed, so that a fork still finds this view among them."""
+
     def __init__(self, mapping: Mapping, address: int, size: int) -> None:
         self._mapping = mapping
         self.__array_interface__ = {
@@ -108,7 +112,6 @@ class Leases:
         """Its `append` is the whole finalizer, which is safe at any moment."""
         self._released: list[int] = []
         self._pinned = 0
-        self._owner = os.getpid()
         _all_leases.add(self)
 
     def pinned(self) -> int:
@@ -145,13 +148,10 @@ class Leases:
                 start = watch.lease.address
                 self._mapping.discard(end, start)
                 end = max(end, start + watch.lease.size)
-                weakref.finalize(view, self._discard_later, start, end).atexit = False
+                window = cast(_Window, view.base)
+                window.leases, window.on_drop = self, self._mapping.discarder(start, end)
         self._mapping.discard(end, self._mapping.size)
         self._mapping.shorten(end)
-
-    def _discard_later(self, start: int, end: int) -> None:
-        if os.getpid() == self._owner:
-            self._mapping.discard(start, end)
 
     def _collect(self) -> None:
         while self._dead:
@@ -167,7 +167,7 @@ class _Inheritance(threading.local):
         self._copies: list[tuple[Bytes, int, bytes]] = []
 
     def copy(self) -> None:
-        for view in [view for leases in list(_all_leases) for view in leases.held() if view.size]:
+        for view in [view for leases in _all_leases.members() for view in leases.held() if view.size]:
             start = address_of(view) // mmap.PAGESIZE * mmap.PAGESIZE
             size = round_up(address_of(view) + view.size, mmap.PAGESIZE) - start
             self._copies.append((view, start, bytes((ctypes.c_char * size).from_address(start))))
@@ -176,14 +176,15 @@ class _Inheritance(threading.local):
         self._copies.clear()
 
     def install(self) -> None:
-        for _, start, pages in self._copies:
+        for view, start, pages in self._copies:
+            cast(_Window, view.base).on_drop = Finalized.on_drop  # the shared pages are the parent's to free
             libc.mmap(start, len(pages), _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
             ctypes.memmove(start, pages, len(pages))
         self._copies.clear()
         _all_leases.clear()
 
 
-_all_leases: weakref.WeakSet[Leases] = weakref.WeakSet()
+_all_leases: Living[Leases] = Living()
 _inheritance = _Inheritance()
 os.register_at_fork(
     before=_inheritance.copy, after_in_parent=_inheritance.forget, after_in_child=_inheritance.install

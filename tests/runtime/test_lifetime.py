@@ -87,6 +87,24 @@ def test_an_interrupt_at_any_moment_leaves_the_next_epoch_whole(scripts):
     """)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_letting_go_of_memory_runs_no_python_code_that_could_swallow_an_interrupt(scripts, workers):
+    scripts.run(f"""
+        import gc, sys
+        source = sl.from_generator(lambda shard: (np.full(5000, i + shard) for i in range(200)), shards=2)
+        with sl.Loader(source, batch_size=4, num_workers={workers}) as loader:
+            kept = list(loader)[::10], loader._cursor.feed._link
+        del loader
+        gc.collect()
+        calls = []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_qualname))
+        del kept
+        gc.collect()
+        sys.setprofile(None)
+        assert calls == [], calls
+    """)
+
+
 def test_sigint_to_the_loaders_own_processes_is_ignored():
     before = descendants()
     with sl.Loader(np.arange(100), batch_size=10, num_workers=2) as loader:
