@@ -1,5 +1,6 @@
 import compileall
 import gc
+import signal
 from pathlib import Path
 
 import psutil
@@ -10,8 +11,10 @@ import shmloader
 
 
 def pytest_sessionstart():
-    """Where no bytecode is written, the interpreter of every loader would compile the package anew."""
+    # Where no bytecode is written, the interpreter of every loader would compile the package anew.
     compileall.compile_dir(Path(shmloader.__file__).parent, quiet=2)
+    # A shell's background jobs ignore Ctrl-C, and so would every script that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ OTHER_CONTENT = {
     "utf-16": '{"id": 1}\n'.encode("utf-16"),
     "latin-1": "name\ncafé\nthé au lait\n".encode("latin-1"),
     "zeros": bytes(5000),
-    "gzip": gzip.compress(msgpack.packb({"id": 1})),
+    "gzip": gzip.compress(msgpack.packb({"id": 1}), mtime=0),
     "pickle": pickle.dumps([1, 2, 3]),
     "npy": npy(),
     **{f"noise {seed}": np.random.default_rng(seed).bytes(3000) for seed in range(20)},

@@ -78,7 +78,7 @@ def test_what_may_be_data_is_not_skipped_in_silence(folder, caplog):
         ("a.msgpack", b"just text"),
         ("a.bin", b"\xc1\xc1"),
         ("a", b"\x82\xa1x"),
-        ("a.mpk.gz", gzip.compress(b"\x80")),
+        ("a.mpk.gz", gzip.compress(b"\x80", mtime=0)),
     ],
 )
 def test_a_bad_data_file_among_good_ones_raises(folder, name, content):
