@@ -8,6 +8,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterator
 
 from shmloader.errors import ConfigError, WorkerError
 from shmloader.finalizing import Living
@@ -127,7 +128,7 @@ class ProcessLink(Link):
         self._channel, self._pid = Channel(ours), 0
         _links.add(self)
         try:
-            with theirs:
+            with theirs, _interrupts_held():
                 self._pid = _fork(theirs, job) if start_method == "fork" else _spawn(theirs)
             self._send_files(settings.memory, None if start_method == "fork" else job)
             self._channel.send(Setup(outline, settings, [str(argument) for argument in sys.argv]))
@@ -183,6 +184,17 @@ class ProcessLink(Link):
         return system.how_it_ended(system.end_session(pid) if pid else None)
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A new process inherits this, and so hears no Ctrl-C until it is ready to ignore it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _spawn(connection: socket.socket) -> int:
     # A fixed hash seed makes a set's order the same in a replay and after a resume.
     hash_seed = os.environ.get("PYTHONHASHSEED", "")
@@ -194,7 +206,6 @@ def _spawn(connection: socket.socket) -> int:
         [sys.executable, *flags, "-c", _BOOT, *map(os.fspath, sys.path)],
         environment,
         file_actions=[(os.POSIX_SPAWN_DUP2, connection.fileno(), 0)],
-        setsigmask=[signal.SIGINT],  # until it is ready to ignore it
     )
 
 

@@ -72,6 +72,16 @@ def test_ctrl_c_raises_once_and_a_new_loop_works(options, scripts):
     assert output.split() == ["True"] * 3
 
 
+def test_ctrl_c_does_not_reach_a_coordinator_that_has_just_been_forked(scripts):
+    scripts.run("""
+        setsid = os.setsid
+        os.setsid = lambda: (os.kill(os.getpid(), signal.SIGINT), setsid())
+        with sl.Loader(range(5), num_workers=1, start_method="fork") as loader:
+            assert list(loader) == list(range(5))
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    """)
+
+
 def test_an_interrupt_at_any_moment_leaves_the_next_epoch_whole(scripts):
     scripts.run("""
         signal.signal(signal.SIGALRM, signal.default_int_handler)
