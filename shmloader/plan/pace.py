@@ -9,7 +9,7 @@ from shmloader.plan.orders import TASK_SECONDS, Packed, Parcel, Result, Span
 Stage = tuple[str, int]
 """A kind of work, and the source that it is done for."""
 ASSEMBLY: Stage = ("assemble", -1)
-_SCRAP_SECONDS = 0.002
+_SCRAP_SECONDS, _SCRAP_BYTES = 0.002, 256 << 10
 
 
 @dataclass(slots=True)
@@ -95,8 +95,7 @@ class Pace:
         places = [block.place for block in blocks]
         places += [part for output in result.outputs if isinstance(output, Parcel) for part in output.parts]
         nbytes = result.used + sum(len(place) for place in places if not isinstance(place, Span))
-        # A scrap of a task shows what any task costs, and little of what its inputs do.
-        is_scrap = result.seconds < _SCRAP_SECONDS and 4 * result.consumed * tally.tasks < tally.inputs
+        is_scrap = self._is_scrap(result)
         kept = self.nbytes if is_scrap else 0.8 * self.nbytes
         self.seconds = self.seconds if is_scrap else max(result.seconds / result.consumed, 1e-9)
         self.nbytes = max(nbytes / result.consumed + placed * sum(self.large), kept)
@@ -105,6 +104,15 @@ class Pace:
             sizes = blocks[-1].sizes
             self.sample_bytes = sizes if isinstance(sizes, int) else int(sizes.mean())
             self.large = blocks[-1].large
+
+    def _is_scrap(self, result: Result) -> bool:
+        """A scrap of a task shows what any task costs, and little of what its inputs do.
+
+        One that was cut small for slow or large inputs is none, or tasks would never grow again.
+        """
+        seconds = max(result.seconds, result.consumed * (self.seconds or 0))
+        is_light = seconds < _SCRAP_SECONDS and result.consumed * self.nbytes < _SCRAP_BYTES
+        return is_light and 4 * result.consumed * self.tally.tasks < self.tally.inputs
 
 
 def _tally_of(result: Result, outputs: int) -> Tally:
