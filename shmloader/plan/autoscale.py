@@ -97,7 +97,8 @@ class Autoscaler:
     def place(self) -> int:
         """The count when generators are about to open. They cannot move, so it must be right at once."""
         if not self._is_fed:
-            asked = self._hosts if self._need is None else 2 * self._enough(self._need)
+            hedge = 1 if self._shrunk else 2  # by then the caller's need has been seen to hold
+            asked = self._hosts if self._need is None else hedge * self._enough(self._need)
             self._grow_to(min(self._hosts, asked, self._most()))
         return self.workers
 
