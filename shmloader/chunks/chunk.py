@@ -7,6 +7,7 @@ has one for each row, so that a row can be read by itself.
 import math
 import struct
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,14 +18,16 @@ from shmloader.arrays import Bytes, Ints
 from shmloader.chunks.fields import Fields, Selection, pick_from_samples, stored_selection
 from shmloader.chunks.joining import joined_shape
 from shmloader.chunks.limits import MAX_DECODED
-from shmloader.chunks.storage import File, checksum, joint_checksum
+from shmloader.chunks.storage import File, LocalFile, checksum, joint_checksum
 from shmloader.columns.column import LARGE_ROW, Column
-from shmloader.columns.filed import Filed
+from shmloader.columns.filed import DeferredColumn, Filed
 from shmloader.columns.leaves import Leaf
 from shmloader.columns.table import Schema, Table
 
 _BIN = struct.Struct(">BI")
 _BIN_32 = 0xC6
+_LONG_COLUMN = 64 << 10
+"""From this size, a copy costs more than opening the file again."""
 
 
 class Extent(NamedTuple):
@@ -91,11 +94,17 @@ def _rows(column: Column) -> list[Bytes]:
     return [column.data[start : start + size] for start, size in spans]
 
 
-def read_chunk(file: File, extent: Extent, fields: Fields, leave_in: int | None = None) -> Table:
-    """With `leave_in`, large rows stay in the file, and their locators give it that number."""
+def read_chunk(
+    file: File, extent: Extent, fields: Fields, leave_in: int | None = None, defer: bool = False
+) -> Table:
+    """With `leave_in`, large rows stay in the file, and their locators give it that number.
+
+    With `defer`, other long columns are read only as they are copied.
+    """
     start, end = extent.offset, extent.offset + extent.size
     has_large_rows = leave_in is not None and extent.size >= LARGE_ROW * extent.samples
-    whole = file.array(start, extent.size) if fields is None and not has_large_rows else None
+    in_parts = fields is not None or has_large_rows or (defer and extent.size >= 4 * _LONG_COLUMN)
+    whole = None if in_parts else file.array(start, extent.size)
     packed_head = file.read(start, extent.head_size) if whole is None else whole[: extent.head_size].data
     file.check(start, packed_head, extent.checksum, "a chunk")
     head = msgpack.unpackb(packed_head, use_list=False)
@@ -120,11 +129,14 @@ def read_chunk(file: File, extent: Extent, fields: Fields, leave_in: int | None 
             filed.append(len(columns))
             columns.append(_locators(column, leaf.ndim, leave_in, at + _BIN.size, check))
             continue
+        if defer and in_parts and size >= _LONG_COLUMN and not (by_row or head["codec"] or selection.buried):
+            read = partial(_read_column, file.path, at, check)
+            columns.append(DeferredColumn(column.dtype, column.count, column.shape, _NO_DATA, read=read))
+            continue
         framed = (
             file.array(at, starts[i + 1] - at) if whole is None else whole[at - start : starts[i + 1] - start]
         )
-        if _BIN.unpack_from(framed.data) != (_BIN_32, stored_size):
-            raise file.mismatch(at, "a column")
+        _check_frame(file, at, framed.data, stored_size)
         column.data = framed[_BIN.size :]
         if by_row:
             _check_rows(file, at + _BIN.size, column, check)
@@ -151,6 +163,18 @@ def _hollow_column(leaf: Leaf, count: int, shape: Any) -> tuple[Column, int]:
     if items < 0:
         raise ValueError("a column has impossible shapes")
     return Column(leaf.dtype, count, shape, _NO_DATA), items * leaf.dtype.itemsize
+
+
+def _read_column(path: str, offset: int, expected: int, out: Bytes) -> None:
+    with LocalFile(path) as file:
+        _check_frame(file, offset, file.read(offset, _BIN.size), len(out))
+        file.read_into(offset + _BIN.size, out.data)
+        file.check(offset, out, expected, "a column")
+
+
+def _check_frame(file: File, offset: int, framed: bytes | memoryview, size: int) -> None:
+    if _BIN.unpack_from(framed) != (_BIN_32, size):
+        raise file.mismatch(offset, "a column")
 
 
 def _check_rows(file: File, offset: int, column: Column, checksums: bytes) -> None:

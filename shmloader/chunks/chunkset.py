@@ -72,17 +72,19 @@ class ChunkSet:
     def where(self, chunk: int) -> str:
         return place(self.paths[self.files[chunk]], self._extent(chunk).offset)
 
-    def read(self, chunk: int, *, leave_large: bool = False) -> Table:
+    def read(self, chunk: int, *, leave_large: bool = False, defer: bool = False) -> Table:
         """The chunk's samples, verified. The table owns its memory, which may be read-only.
 
         With `leave_large`, large rows of an uncompressed local file stay there, behind `Filed` columns.
+        With `defer`, its long columns are read and verified only as they are copied.
         """
         number, extent = int(self.files[chunk]), self._extent(chunk)
         with open_file(self.paths[number]) as file:
             try:
                 if self.layouts[number] == OURS:
-                    leave = leave_large and isinstance(file, LocalFile)
-                    return read_chunk(file, extent, self.fields, number if leave else None)
+                    is_local = isinstance(file, LocalFile)
+                    leave_in = number if leave_large and is_local else None
+                    return read_chunk(file, extent, self.fields, leave_in, defer and is_local)
                 slab = self._slabs.get((number, extent.offset))
                 table = read_foreign(file, extent, self.layouts[number], slab)
                 return pick(table, self.fields) if self.fields else table

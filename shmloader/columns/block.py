@@ -20,7 +20,7 @@ import xxhash
 from shmloader.arrays import Bytes, Ints, bounds_of, round_up
 from shmloader.columns import pickling
 from shmloader.columns.capture import table_of
-from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.column import LARGE_ROW, Column, gather
 from shmloader.columns.table import Schema, Table
 
 _LEAD, _PER_COLUMN, _IN_RING = 3, 4, -1
@@ -56,9 +56,7 @@ class Layout:
         out.data[schema_at : schema_at + len(self._schema)] = self._schema
         for pieces, at in zip(self._columns, self._header[_LEAD::_PER_COLUMN], strict=True):
             for piece in pieces if at != _IN_RING else ():
-                size = piece.nbytes()
-                piece.copy_to(out[at : at + size])
-                at += size
+                piece.copy_to(out[at : (at := at + piece.nbytes())])
 
 
 def _records(pieces: Sequence[Column], ring: Bytes) -> Ints:
@@ -69,7 +67,11 @@ def _records(pieces: Sequence[Column], ring: Bytes) -> Ints:
         starts = np.concatenate([piece.row_starts() for piece in pieces])
     else:
         starts = bounds_of(np.concatenate([piece.sizes() for piece in pieces]))[:-1]
-    return np.column_stack([starts, np.concatenate([piece.shapes() for piece in pieces])])
+    records, at = np.empty((len(starts), 1 + first.ndim), np.int64), 0
+    records[:, 0] = starts
+    for piece in pieces:
+        records[at : (at := at + piece.count), 1:] = piece.shape
+    return records
 
 
 def pick(
@@ -121,8 +123,9 @@ def _pick_alike(ring: Bytes, memory: Bytes, addresses: Ints, blocks: Ints, rows:
             record = record[blocks] + rows * (
                 1 + leaf.ndim if is_all_ragged else (each_row * (1 + leaf.ndim))[blocks]
             )
-            starts = bases[blocks] + words[record] + (0 if is_all_ragged else rows * stride[blocks])
-            shapes = words[record[:, None] + np.arange(1, 1 + leaf.ndim)]
+            gather(memory, record << 3, records := np.empty((len(rows), 1 + leaf.ndim), np.int64))
+            starts, shapes = bases[blocks] + records[:, 0], np.ascontiguousarray(records[:, 1:])
+            starts = starts if is_all_ragged else starts + rows * stride[blocks]
         else:
             size, bases = int(stride.max()), bases + words[record]
             unit = size if size and not (bases % size).any() else 1

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -52,9 +53,13 @@ class Column:
             shape = ints_of(sizes)[:, None] // dtype.itemsize
         return Column(dtype, len(sizes), shape, data)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape) if isinstance(self.shape, tuple) else self.shape.shape[1]
+
     def shapes(self) -> Ints:
         if isinstance(self.shape, tuple):
-            return np.broadcast_to(np.array(self.shape, np.int64), (self.count, len(self.shape)))
+            return np.array([self.shape], np.int64).repeat(self.count, 0)
         return self.shape
 
     def row_bytes(self) -> int | None:
@@ -69,6 +74,8 @@ class Column:
         return sizes
 
     def nbytes(self) -> int:
+        if self.starts is None and len(self.data):
+            return len(self.data)
         size = self.row_bytes()
         return int(self.sizes().sum()) if size is None else size * self.count
 
@@ -78,7 +85,7 @@ class Column:
         size = self.row_bytes()
         return bounds_of(self.sizes())[:-1] if size is None else np.arange(self.count) * size
 
-    def take(self, rows: Ints | slice) -> Self:
+    def take(self, rows: Ints | slice) -> "Column":
         """Some of the rows. No data is copied."""
         size, unit = self.row_bytes(), self.unit
         if self.starts is None and size is not None:
@@ -86,10 +93,10 @@ class Column:
         else:
             starts = (self.row_starts() if self.starts is None else self.starts)[rows]
         shape = self.shape if isinstance(self.shape, tuple) else self.shape[rows]
-        return replace(self, count=len(starts), shape=shape, starts=starts, unit=unit)
+        return Column(self.dtype, len(starts), shape, self.data, starts, unit)
 
     def resident(self) -> "Column":
-        """The same rows, with their bytes in `data`. See `FiledColumn`."""
+        """The same rows, with their bytes in `data`. See `filed.py`."""
         return self
 
     def copy_to(self, out: Bytes) -> None:
@@ -129,7 +136,7 @@ class Column:
         """A view of each row."""
         if self.starts is None and isinstance(self.shape, tuple) and self.shape:
             return list(view_as(self.data, self.dtype, (self.count, *self.shape)))
-        if self.starts is None and self.shapes().shape[1] == 1:
+        if self.starts is None and self.ndim == 1:
             items = self.data.view(self.dtype)
             return [items[start:end] for start, end in pairwise(bounds_of(self.shapes()[:, 0]).tolist())]
         rows = zip(self.shapes().tolist(), self.row_starts().tolist(), strict=True)
@@ -147,16 +154,29 @@ def shared_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | Ints:
     return shapes[0] if shapes.count(shapes[0]) == len(shapes) else np.array(shapes, np.int64)
 
 
-def gather(data: Bytes, starts: Ints, out: Bytes) -> None:
-    """Fill each line of `out` from its start in `data`."""
-    width = out.shape[1]
+def gather(data: Bytes, starts: Ints, out: Array) -> None:
+    """Fill each row of `out`, which is C-contiguous, from its start in `data`."""
+    if not out.size:
+        return
+    width = out.nbytes // len(starts)
     if width >= LARGE_ROW:
-        for line, start in zip(out, starts.tolist(), strict=True):
-            line[:] = data[start : start + width]
-    else:
-        windows = np.ndarray((len(data) - width + 1,), f"V{width}", data, strides=(1,))
-        for piece in _pieces(len(starts), width):
-            out.view(windows.dtype)[piece, 0] = windows[starts[piece]]
+        source, target = data.data, bytes_of(out).data
+        for at, start in zip(range(0, out.nbytes, width), starts.tolist(), strict=True):
+            target[at : at + width] = source[start : start + width]
+        return
+    line = _line_of(width)
+    windows = np.ndarray(len(data) - width + 1, line, data, 0, (1,))
+    lines = np.ndarray(len(starts), line, out)
+    if out.nbytes <= _IN_CACHE:
+        lines[...] = windows[starts]
+        return
+    for piece in _pieces(len(starts), width):
+        lines[piece] = windows[starts[piece]]
+
+
+@cache
+def _line_of(width: int) -> np.dtype[np.void]:
+    return np.dtype(f"V{width}")
 
 
 def _pieces(count: int, row_bytes: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""Large rows that stay in their file until a batch needs them, and so are copied once."""
+"""Columns that stay in their file until they are copied, which saves them a copy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,18 +24,45 @@ class Filed(Leaf):
     ndim = 1
 
 
-@dataclass(slots=True)
-class FiledColumn(Column):
-    """`starts` are lines of `locators`."""
-
-    locators: Ints = field(kw_only=True)
-    read: RowReader = field(kw_only=True)
+class _Absent(Column):
+    """Its `data` is empty."""
 
     def resident(self) -> Column:
         return self.copy()
 
+    def packed(self) -> Bytes:
+        return self.copy().data
+
+
+@dataclass(slots=True)
+class DeferredColumn(_Absent):
+    """Rows that are read all at once, straight into their block."""
+
+    read: Callable[[Bytes], None] = field(kw_only=True)
+
+    def take(self, rows: Ints | slice) -> Column:
+        return self.copy().take(rows)
+
     def copy_to(self, out: Bytes) -> None:
-        self.read(self.locators[self.row_starts()], self.sizes(), out)
+        self.read(out)
+
+
+@dataclass(slots=True)
+class FiledColumn(_Absent):
+    """Large rows, each of which is read only for its batch."""
+
+    locators: Ints = field(kw_only=True)
+    read: RowReader = field(kw_only=True)
+
+    def take(self, rows: Ints | slice) -> Column:
+        locators, shape = (
+            self.locators[rows],
+            self.shape if isinstance(self.shape, tuple) else self.shape[rows],
+        )
+        return FiledColumn(self.dtype, len(locators), shape, self.data, locators=locators, read=self.read)
+
+    def copy_to(self, out: Bytes) -> None:
+        self.read(self.locators, self.sizes(), out)
 
 
 def unfile(table: Table, reader_of: Callable[[int], RowReader]) -> Table:
@@ -47,13 +74,12 @@ def unfile(table: Table, reader_of: Callable[[int], RowReader]) -> Table:
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Filed):
             records = view_as(columns[i].packed(), leaf.dtype, (table.count, int(columns[i].shapes()[0, 0])))
-            locators, shapes = np.hsplit(records, [records.shape[1] - leaf.leaf.ndim])
+            locators, shapes = records[:, : (cut := records.shape[1] - leaf.leaf.ndim)], records[:, cut:]
             columns[i] = FiledColumn(
                 leaf.leaf.dtype,
                 table.count,
                 tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else shapes,
                 np.empty(0, np.uint8),
-                np.arange(table.count),
                 locators=locators,
                 read=reader_of(leaf.source),
             )

@@ -120,7 +120,7 @@ class Padder:
             return
         # Copy a whole width from where each row lies, and overwrite what came along with it.
         starts = self._edges[rows] - width if self._left else self._edges[rows]
-        gather(self._column.data, starts, out.reshape(count, -1).view(np.uint8))
+        gather(self._column.data, starts, out)
         if low[0] < length:
             tail = (out[:, ::-1] if self._left else out)[:, low[0] :]
             is_real = np.arange(low[0], length, dtype=np.int16) < self._short_lengths[rows]
@@ -146,8 +146,7 @@ def mask_of(shapes: Ints, shape: Sequence[int], left: bool) -> Array:
         # Each row is a stretch of one ramp, which is much cheaper to copy than to work out.
         ramp = np.array([not left, left], np.uint8).repeat(size)
         rows = np.empty((len(shapes), size), bool)
-        if size:
-            gather(ramp, shapes[:, axis] if left else size - shapes[:, axis], rows.view(np.uint8))
+        gather(ramp, shapes[:, axis] if left else size - shapes[:, axis], rows)
         mask = rows if mask is None else mask[..., None] & np.expand_dims(rows, tuple(range(1, axis + 1)))
     assert mask is not None
     return mask

@@ -167,7 +167,7 @@ class Stacker:
         assert isinstance(column.shape, tuple)
         size = column.row_bytes() or 0
         if size >= LARGE_ROW:
-            return [self._large(column.take(slice(a, b)), size) for a, b in pairwise(bounds)]
+            return self._large(column, size, bounds)
         data = self.allocate(size * column.count)
         column.copy_to(data)
         counts = [b - a for a, b in pairwise(bounds)]
@@ -177,14 +177,17 @@ class Stacker:
             data, column.dtype, [(n, *column.shape) for n in counts], [a * size for a in bounds[:-1]]
         )
 
-    def _large(self, column: Column, size: int) -> Array:
-        starts = column.row_starts()
-        if self.borrow and (np.diff(starts) == size).all() and len(column.data):
-            data = column.data[starts[0] : starts[-1] + size]
-        else:
-            data = self.allocate(size * column.count)
-            column.copy_to(data)
-        return view_as(data, column.dtype, (column.count, *column.shape))
+    def _large(self, column: Column, size: int, bounds: list[int]) -> list[Array]:
+        """Each batch has a buffer of its own, and so a lease."""
+        starts = column.row_starts().tolist() if self.borrow and len(column.data) else []
+        batches = []
+        for a, b in pairwise(bounds):
+            if starts and starts[a:b] == list(range(starts[a], starts[a] + (b - a) * size, size)):
+                data = column.data[starts[a] : starts[a] + (b - a) * size]
+            else:
+                column.take(slice(a, b)).copy_to(data := self.allocate((b - a) * size))
+            batches.append(view_as(data, column.dtype, (b - a, *column.shape)))
+        return batches
 
     def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], bounds: list[int]) -> _Pieces:
         column = span.column.resident()

@@ -35,6 +35,11 @@ class Table:
     def nbytes(self) -> int:
         return sum(column.nbytes() for column in self.columns)
 
+    def row_bytes(self) -> int | None:
+        """The bytes of every sample, if they are known to be alike."""
+        sizes = [size for column in self.columns if (size := column.row_bytes()) is not None]
+        return sum(sizes) if self.weights is None and len(sizes) == len(self.columns) else None
+
     def sizes(self) -> Ints:
         """The bytes of each sample."""
         if self.weights is not None:

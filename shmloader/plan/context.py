@@ -1,7 +1,6 @@
 """What the stages of one plan share."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shmloader.errors import WorkerError
@@ -9,14 +8,14 @@ from shmloader.plan.draws import key_of
 from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import Packed, Span
 from shmloader.plan.pace import Pace
-from shmloader.plan.rows import Block, Rows
+from shmloader.plan.rows import Block, Origins, Rows
 from shmloader.plan.scheduler import STRIKES, Scheduler, Task
 from shmloader.plan.settings import Settings
 from shmloader.plan.slots import Slots
 
 LAST_WINDOW = -1
 """Stands for a source's number in the window that batches are cut from."""
-_TASK_BYTES = 16 << 20
+_TASK_BYTES = 32 << 20
 
 
 class Context:
@@ -59,7 +58,7 @@ class Context:
     def task_bytes(self) -> int:
         return min(_TASK_BYTES, self.spare_bytes() // (16 * self.scheduler.target))
 
-    def rows_of(self, packed: Packed, task: Task, origins: Sequence[tuple[Origin, int]] = ()) -> Rows:
+    def rows_of(self, packed: Packed, task: Task, origins: Origins | None = None) -> Rows:
         slots = [task.slot, *task.homes] if task.slot else [*task.homes]
         if isinstance(packed.place, Span):
             block = Block(packed.place.address, slots, origins=origins)

@@ -112,7 +112,7 @@ class Sampled(Stream):
         if not self._task and self._missing(want) > 0:
             order = Draw(self._outline.source, self._handle.number, 16 * _PIECE)
             self._task = context.scheduler.submit(
-                Task(order, context.paces["sampler", order.source], 0, in_caller=True)
+                Task(order, context.paces["sampler", order.source], order.count, 0, in_caller=True)
             )
         return None
 

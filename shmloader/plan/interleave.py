@@ -12,7 +12,7 @@ from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import Check, Packed, Read, Result
 from shmloader.plan.outline import Shards
 from shmloader.plan.placement import Claim, Placement
-from shmloader.plan.rows import RowQueue, Rows, take_turns
+from shmloader.plan.rows import Origins, RowQueue, Rows, take_turns
 from shmloader.plan.scheduler import STRIKES, Handle, Task
 from shmloader.plan.stream import Position, Stream, split
 from shmloader.plan.suspicions import Suspicions
@@ -141,6 +141,7 @@ class Interleave(Stream):
             lanes_part = -(-context.window_samples // lanes) + 1
             most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
         may_run_on = slack and context.is_behind
+        dry = [s for s in self._lanes if may_run_on and s.handle and self._scheduler.runs_dry(s.handle)]
         for place, shard in places:
             if shard.task or not shard.handle or place >= missing:
                 continue
@@ -148,7 +149,7 @@ class Interleave(Stream):
             is_due = room > 0 and room + slack >= min(most, (share + 1) // 2)
             if is_due and not (horizon and position >= horizon > self._rows):
                 self._read(shard, min(room + slack, most), position)
-            elif may_run_on and room + slack >= 0 and self._scheduler.runs_dry(shard.handle):
+            elif room + slack >= 0 and shard in dry:
                 # A round waits for its last shard, and then for the plan. Meanwhile the next can begin.
                 self._read(shard, min(share + slack, most), position)
         if is_placing:
@@ -202,10 +203,12 @@ class Interleave(Stream):
         task = Task(
             order,
             self._pace,
+            count,
             slot_bytes,
             homes=claim.slots if claim else (),
             in_caller=self._outline.in_caller,
             debt=0.0 if self._run.context.shape.ordered else shard.seconds,
+            is_patient=self._outline.replay and not shard.strikes and shard.read >= shard.suspect_until,
         )
         shard.task = self._scheduler.submit(task)
 
@@ -222,7 +225,7 @@ class Interleave(Stream):
         if task.crash:
             shard.began = True
             alone = task.order.count == 1
-            if not alone and (shard.strikes or task.order.count <= 256):
+            if not alone and (shard.strikes or (task.order.count <= 256 and not task.shares_blame)):
                 shard.suspect_until, shard.strikes = task.order.start + task.order.count, 0
             else:
                 shard.strikes += 1
@@ -240,7 +243,8 @@ class Interleave(Stream):
                     shard.first = output.digest
                 elif output.digest is not None:
                     shard.checks.append(Check(shard.read, output.count, output.digest))
-                shard.put(self._run.context.rows_of(output, task, [(self._origin(shard), output.count)]))
+                origins = Origins(self._outline.source, shard.index, [shard.read], [output.count])
+                shard.put(self._run.context.rows_of(output, task, origins))
                 shard.strikes, shard.resumed = 0, False
             elif isinstance(output, Failure):
                 self._fail(shard, output)

@@ -15,6 +15,9 @@ ROW_MASK = (1 << ROW_BITS) - 1
 TASK_SECONDS = 0.08
 """A worker returns what it has after this long, so that nothing waits behind a slow task."""
 
+KEEPS_RESULTS_FROM = 2
+"""While it has this many tasks waiting, a worker has no need to wake the plan for a patient one's result."""
+
 
 class Refs(NamedTuple):
     """Rows of blocks, or with `source`, indices into that source."""
@@ -116,6 +119,7 @@ class Work:
     """Where the result goes. What does not fit comes back in the message."""
     closed: list[int]
     """Handles of generators that are no longer needed."""
+    is_patient: bool = False
 
 
 @dataclass(slots=True)
@@ -152,7 +156,7 @@ class Result:
     final: bool = True
     """False for news of a task that is still running."""
     hands_back: bool = False
-    """That news is only that the worker will not do the task that waits behind this one."""
+    """That news is only that the worker will not do the first task that waits behind this one."""
     consumed: int = 0
     """How much of the order is done: rows, stretches or batches."""
     ended: bool = False

@@ -12,6 +12,7 @@ from shmloader.plan.context import Context, Pass, deadly
 from shmloader.plan.failure import Failure
 from shmloader.plan.messages import Delivery, Lease
 from shmloader.plan.orders import Assemble, Parcel, Result, Span
+from shmloader.plan.pace import Margin
 from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.slots import Slot
 
@@ -44,6 +45,7 @@ class Outbox:
         self._leases: dict[int, list[Slot]] = {}
         self._lease_numbers = itertools.count()
         self._bytes_per_unit = self._copied_per_unit = 1.0
+        self._margin = Margin()
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -91,8 +93,8 @@ class Outbox:
             is_thrifty=is_thrifty,
         )
         per_unit = self._copied_per_unit if is_thrifty else self._bytes_per_unit
-        slot_bytes = int(_units(batches) * per_unit * 1.25) + 16_384
-        group.task = context.scheduler.submit(Task(order, self.pace, slot_bytes, rows))
+        slot_bytes = (Margin() if is_thrifty else self._margin).added_to(_units(batches) * per_unit) + 16_384
+        group.task = context.scheduler.submit(Task(order, self.pace, len(batches), slot_bytes, rows))
         return group
 
     def _collect(self, entry: _Entry) -> list[_Entry]:
@@ -144,6 +146,7 @@ class Outbox:
             pinned = sum(slot.size for slot in group.slots[-1])
             parts.append(Lease(next(self._lease_numbers), *part, pinned) if isinstance(part, Span) else part)
         nbytes = sum(part.size if isinstance(part, Lease) else len(part) for part in parts)
+        self._margin.note(self._bytes_per_unit * _units(batches), nbytes)
         self._bytes_per_unit = max(nbytes / _units(batches), 0.9 * self._bytes_per_unit)
         self._context.is_lending = is_lent = (
             0 < 2 * result.used < sum(part.size for part in parcel.parts if isinstance(part, Span))

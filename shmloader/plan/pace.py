@@ -9,6 +9,7 @@ from shmloader.plan.orders import TASK_SECONDS, Packed, Parcel, Result, Span
 Stage = tuple[str, int]
 """A kind of work, and the source that it is done for."""
 ASSEMBLY: Stage = ("assemble", -1)
+_WIDEST_MARGIN = 0.25
 _SCRAP_SECONDS, _SCRAP_BYTES = 0.002, 256 << 10
 
 
@@ -53,6 +54,19 @@ class Tally:
 
 
 @dataclass
+class Margin:
+    """How much larger than expected a slot is made. What is left over is a hole that few others fit."""
+
+    error: float = _WIDEST_MARGIN
+
+    def note(self, expected: float, actual: float) -> None:
+        self.error = min(max(abs(actual - expected) / max(expected, 1), 0.9 * self.error), _WIDEST_MARGIN)
+
+    def added_to(self, expected: float) -> int:
+        return int(expected * (1 + min(0.01 + 3 * self.error, _WIDEST_MARGIN)))
+
+
+@dataclass
 class Pace:
     """Figures for one input: a sample, a stretch of a chunk or a batch."""
 
@@ -62,6 +76,7 @@ class Pace:
 
     It follows a rise at once and a fall slowly, since too small a slot is the costlier error.
     """
+    margin: Margin = field(default_factory=Margin)
     outputs: float = 1.0
     sample_bytes: int = 0
     large: tuple[int, ...] = ()
@@ -81,7 +96,8 @@ class Pace:
 
     def slot_bytes(self, count: int, placed: bool = False) -> int:
         each = self.nbytes - placed * sum(self.large)
-        return int(max(each, 64) * (count + 1) * 1.25) + 4096
+        margin = Margin() if placed else self.margin  # which says little of what is left for the slot
+        return margin.added_to(max(each, 64) * (count + 1)) + 4096
 
     def note(self, result: Result, placed: bool, opens: bool) -> None:
         blocks = [output for output in result.outputs if isinstance(output, Packed)]
@@ -98,7 +114,10 @@ class Pace:
         is_scrap = self._is_scrap(result)
         kept = self.nbytes if is_scrap else 0.8 * self.nbytes
         self.seconds = self.seconds if is_scrap else max(result.seconds / result.consumed, 1e-9)
-        self.nbytes = max(nbytes / result.consumed + placed * sum(self.large), kept)
+        each = nbytes / result.consumed + placed * sum(self.large)
+        if not is_scrap:
+            self.margin.note(self.nbytes, each)
+        self.nbytes = max(each, kept)
         self.outputs = max(tally.outputs, 1) / tally.inputs
         if blocks:
             sizes = blocks[-1].sizes

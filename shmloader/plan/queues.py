@@ -12,9 +12,9 @@ _SAMPLE_QUEUE_ROWS = 1 << 18
 _SAMPLE_QUEUE_BYTES = 64 << 20
 _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
-_GROUP_BYTES = 24 << 20
-_LENT_GROUP_BYTES = 64 << 20
-_GROUP_ROWS = 1 << 16
+_GROUP_BYTES = 32 << 20
+_LENT_GROUP_BYTES = 128 << 20
+_GROUP_ROWS = 1 << 17
 _GROUP_BATCHES = 1024
 _CAUTIOUS_ROWS = 1024
 
@@ -58,13 +58,17 @@ class Queues:
         workers = self._scheduler.target
         seconds = self._seconds_per_sample() * self._shape.rows + (self._assembly.seconds or 0) / workers
         by_time = max(int(_QUEUE_SECONDS / seconds), 2 * workers)
-        return min(self._best_group() * (workers + 2), by_time, fitting)
+        return min(self._best_group() * self._groups(), by_time, fitting)
 
     def group(self, most_queued: int) -> int:
         """How many batches share a task and a message."""
         if self._shape.starved or self._settings.timeout.add:
             return 1  # both must know of each batch that the caller takes
-        return max(min(self._best_group(), most_queued // (self._scheduler.target + 2)), 1)
+        return max(min(self._best_group(), most_queued // self._groups()), 1)
+
+    def _groups(self) -> int:
+        """One for each worker, and some that wait for a worker or the caller. Lent ones are made at once."""
+        return 2 if self._context.is_lending else self._scheduler.target + 3
 
     def _best_group(self) -> int:
         most_bytes = _LENT_GROUP_BYTES if self._context.is_lending else _GROUP_BYTES * self._roominess()

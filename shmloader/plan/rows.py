@@ -1,12 +1,13 @@
 """References to samples. The plan moves these about in bulk, and never sees a sample."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
-from operator import itemgetter
-from typing import TypeVar
+from itertools import accumulate, takewhile
+from operator import itemgetter, methodcaller
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,21 @@ from shmloader.arrays import Ints
 from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import ROW_BITS, ROW_MASK, Refs
 from shmloader.plan.slots import Slot
+
+
+class Origins(NamedTuple):
+    """Where a block's samples came from: each stretch's first position, and its size."""
+
+    source: int
+    shard: int | None
+    starts: list[int]
+    counts: list[int]
+
+    def of(self, row: int) -> Origin:
+        stretch = bisect_right(ends := list(accumulate(self.counts)), row)
+        return Origin(
+            self.source, self.shard, self.starts[stretch] + self.counts[stretch] + row - ends[stretch]
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -25,8 +41,7 @@ class Block:
     spill: bytes | None = None
     indices_of: int | None = None
     failure: Failure | None = None
-    origins: Sequence[tuple[Origin, int]] = ()
-    """The first sample of each stretch in the block, and the stretch's size."""
+    origins: Origins | None = None
 
 
 class Shelf:
@@ -68,7 +83,9 @@ class Rows:
         return len(self.refs)
 
     def __getitem__(self, which: slice | Ints) -> "Rows":
-        return self.arranged(itemgetter(which))
+        if isinstance(which, slice):
+            return self.arranged(itemgetter(which))
+        return self.arranged(methodcaller("take", which, mode="wrap"))  # which skips a check of all indices
 
     def arranged(self, arrange: Callable[[Ints], Ints]) -> "Rows":
         sizes = self.sizes if isinstance(self.sizes, int) else arrange(self.sizes)
@@ -100,11 +117,7 @@ class Rows:
         block, number = self.block(row), int(self.refs[row]) & ROW_MASK
         if block.indices_of is not None:
             return Origin(block.indices_of, None, number)
-        for origin, count in block.origins:
-            if number < count:
-                return origin._replace(position=origin.position + number)
-            number -= count
-        return None
+        return block.origins.of(number) if block.origins else None
 
     def for_worker(self) -> Refs:
         rows = (

@@ -1,8 +1,8 @@
 """Which worker does which task, and how many workers there are.
 
-A worker does one task at a time, so a death or a hang is always that task's. It may have one more
-waiting, which hides the round trip. It hands that back if the first turns out slow, so nothing waits
-behind a generator that blocks, except the other generators that are open in the same process.
+A worker does one task at a time. Others wait in its inbox, which hides the round trip. It hands those
+back if the first turns out slow, so nothing waits behind a generator that blocks, except the other
+generators that are open in the same process.
 """
 
 import itertools
@@ -15,7 +15,17 @@ from typing import NamedTuple
 
 from shmloader.arrays import round_up
 from shmloader.finalizing import Finalized
-from shmloader.plan.orders import TASK_SECONDS, Assemble, Draw, Order, Read, Result, Span, Work
+from shmloader.plan.orders import (
+    KEEPS_RESULTS_FROM,
+    TASK_SECONDS,
+    Assemble,
+    Draw,
+    Order,
+    Read,
+    Result,
+    Span,
+    Work,
+)
 from shmloader.plan.pace import Pace
 from shmloader.plan.slots import Slot, Slots
 
@@ -24,6 +34,7 @@ CALLER = -1
 STRIKES = 3
 """Work that kills this many workers in a row is given up."""
 _STALLED = 0.5
+_BACKLOG_SECONDS = TASK_SECONDS / 4
 
 
 class Start(NamedTuple):
@@ -56,6 +67,7 @@ Command = Start | Run | Stop | Kill | Store
 class Task:
     order: Order
     pace: Pace
+    inputs: int
     slot_bytes: int
     holds: object = None
     """What must stay in memory while a worker is at it."""
@@ -63,20 +75,27 @@ class Task:
     in_caller: bool = False
     debt: float = 0.0
     """Of a worker's reads, the one with the least goes first."""
+    is_patient: bool = False
+    """Whether its result may wait for those of the next tasks, so that one message carries them all."""
     slot: Slot | None = None
     results: deque[Result] = field(default_factory=deque)
     crash: str | None = None
     """How its worker died. Empty if the task had not begun."""
+    shares_blame: bool = False
+    """Whether its worker may as well have died in another task."""
     abandoned: bool = False
     opens: bool = False
     """Whether its generator was not yet open in its worker."""
 
     @property
     def is_short(self) -> bool:
-        return self.pace.seconds is not None and self.pace.seconds < TASK_SECONDS / 4
+        return self.pace.seconds is not None and self.pace.seconds < _BACKLOG_SECONDS
 
-    def may_wait_behind(self, other: "Task | None") -> bool:
-        return other is not None and self.is_short and self.debt <= other.debt + TASK_SECONDS / 4
+    def may_wait_behind(self, others: "deque[Task]") -> bool:
+        if not self.is_short or self.debt > others[0].debt + _BACKLOG_SECONDS:
+            return False
+        backlog = sum(task.inputs * (task.pace.seconds or 0) for task in (*others, self))
+        return len(others) == 1 or (backlog < _BACKLOG_SECONDS)
 
     @property
     def handle(self) -> int | None:
@@ -97,8 +116,8 @@ class Worker:
     """It opens no generator, so that finished samples get out while all other workers are stuck in theirs."""
     ready: bool = False
     leaving: bool = False
-    task: Task | None = None
-    next: Task | None = None
+    tasks: deque[Task] = field(default_factory=deque)
+    """Those that it has been sent and has not reported on."""
     is_slow: bool = False
     """Whether its task has proved too slow for another to wait behind it."""
     since: float = 0.0
@@ -106,6 +125,10 @@ class Worker:
     handles: set[int] = field(default_factory=set)
     queue: deque[Task] = field(default_factory=deque)
     closed: list[int] = field(default_factory=list)
+
+    @property
+    def task(self) -> Task | None:
+        return self.tasks[0] if self.tasks else None
 
 
 class Scheduler:
@@ -142,7 +165,7 @@ class Scheduler:
     def runs_dry(self, handle: Handle) -> bool:
         """Whether this generator's worker has nothing to follow the task that it is at."""
         owner = self._owners.get(handle.number)
-        return owner is not None and not (owner.next or self._has_work_for(owner))
+        return owner is not None and not (len(owner.tasks) > 1 or self._has_work_for(owner))
 
     def submit(self, task: Task) -> Task:
         insort(self._queue_of(task), task, key=lambda task: task.debt)
@@ -157,13 +180,13 @@ class Scheduler:
     def abandon_all(self) -> None:
         for worker in self._everyone():
             worker.queue.clear()
-            for task in filter(None, (worker.task, worker.next)):
+            for task in worker.tasks:
                 task.abandoned = True
         for queue in (self._assembling, self._floating, self._opening):
             queue.clear()
 
     def busy(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.task]
+        return [worker for worker in self.workers.values() if worker.tasks]
 
     def has_unopened(self) -> bool:
         return bool(self._opening)
@@ -184,19 +207,18 @@ class Scheduler:
         assert task is not None
         worker.is_slow = not result.final
         if result.hands_back:
-            return self._take_back(worker)
+            return self._take_back(worker, 1)
         task.pace.note(result, bool(task.homes), task.opens)
         task.results.append(result)
         if result.final:
-            worker.task, worker.next = worker.next, None
+            worker.tasks.popleft()
             if task.slot:
                 self._slots.split(task.slot, task.slot.address + round_up(max(result.used, 1)))
         return None
 
-    def _take_back(self, worker: Worker) -> None:
-        task, worker.next = worker.next, None
-        if task is None:
-            return
+    def _take_back(self, worker: Worker, place: int) -> None:
+        task = worker.tasks[place]
+        del worker.tasks[place]
         if task.opens and task.handle in worker.handles:
             worker.handles.remove(task.handle)
             del self._owners[task.handle]
@@ -208,10 +230,14 @@ class Scheduler:
 
     def died(self, number: int, reason: str) -> None:
         worker = self.workers.pop(number)
-        self._take_back(worker)
-        self.restarts += not worker.leaving or worker.task is not None
-        if worker.task:
-            worker.task.crash = reason
+        begun = 1  # and one more for each result that the worker may have been keeping
+        while len(worker.tasks) - begun >= KEEPS_RESULTS_FROM and worker.tasks[begun - 1].is_patient:
+            begun += 1
+        while len(worker.tasks) > begun:
+            self._take_back(worker, -1)
+        self.restarts += not worker.leaving or bool(worker.tasks)
+        for task in worker.tasks:
+            task.crash, task.shares_blame = reason, begun > 1
         for task in worker.queue:
             task.crash = ""
         for handle in worker.handles:
@@ -235,11 +261,9 @@ class Scheduler:
         for worker in sorted(idle, key=lambda worker: len(worker.handles)):
             if worker.closed or self._has_work_for(worker):
                 self._occupy(worker, self._queues_for(worker, now), now)
-        for worker in self._regulars() if self.sends_ahead else ():
-            has_room = worker.task and worker.task.is_short and not worker.next and not worker.is_slow
-            if has_room and self._has_work_for(worker):
-                queue = next(filter(None, self._queues_for(worker, now)), None)
-                self._occupy(worker, [queue] if queue and queue[0].may_wait_behind(worker.task) else [], now)
+        takers = self._regulars() if self.sends_ahead else []
+        while takers:
+            takers = [worker for worker in takers if self._send_ahead(worker, now)]
         self.idle = sum(not worker.task for worker in self._regulars()[: self.target])
         others_first = self.caller_goes_last and (self.busy() or self._assembling or self._floating)
         if not self.caller.task and not others_first:
@@ -281,6 +305,15 @@ class Scheduler:
         has_help = any(other.ready and not other.handles and other is not worker for other in regulars)
         return own if surplus else own + shared if has_help else shared + own
 
+    def _send_ahead(self, worker: Worker, now: float) -> bool:
+        """Give a busy worker one more task, if it should have one."""
+        sent = len(worker.tasks)
+        if sent and worker.tasks[0].is_short and not worker.is_slow and self._has_work_for(worker):
+            queue = next(filter(None, self._queues_for(worker, now)), None)
+            if queue and queue[0].may_wait_behind(worker.tasks):
+                self._occupy(worker, [queue], now)
+        return len(worker.tasks) > sent
+
     def _occupy(self, worker: Worker, queues: list[deque[Task]], now: float) -> None:
         queue = next(filter(None, queues), None)
         if queue is None:
@@ -300,12 +333,10 @@ class Scheduler:
             task.opens, self._owners[task.handle] = task.handle not in worker.handles, worker
             worker.handles.add(task.handle)
         slot = Span(task.slot.address, task.slot.size) if task.slot else Span(0, 0)
-        self.commands.append(Run(worker.number, Work(task.order, slot, worker.closed)))
+        self.commands.append(Run(worker.number, Work(task.order, slot, worker.closed, task.is_patient)))
         worker.closed = []
-        if worker.task:
-            worker.next = task
-        else:
-            worker.task, worker.since = task, now
+        worker.since = worker.since if worker.tasks else now
+        worker.tasks.append(task)
 
     def _close_dropped(self) -> None:
         while self._dropped:
@@ -317,7 +348,7 @@ class Scheduler:
             if worker:
                 worker.handles.remove(handle)
                 worker.closed.append(handle)
-                for task in filter(None, (worker.task, worker.next)):
+                for task in worker.tasks:
                     task.abandoned |= task.handle == handle
 
     def _watch(self, now: float) -> None:

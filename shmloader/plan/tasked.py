@@ -9,12 +9,12 @@ import numpy as np
 from shmloader.arrays import Ints
 from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass, deadly
-from shmloader.plan.failure import Failure, Origin
+from shmloader.plan.failure import Failure
 from shmloader.plan.orders import ROW_MASK, Load, Order, Packed, Result, Transform
 from shmloader.plan.outline import Chunks, Indexed, Mapped, Mixed, Outline, Shards
 from shmloader.plan.pace import Pace
 from shmloader.plan.placement import Claim, Placement
-from shmloader.plan.rows import Block, Rows
+from shmloader.plan.rows import Block, Origins, Rows
 from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.stream import Opener, Position, Stream, skipped, split
 from shmloader.plan.window import too_little_memory
@@ -95,7 +95,7 @@ class _Tasked(Stream):
         if self._input.ready:
             self._input_bytes = self._input.pieces[0].nbytes() // len(self._input.pieces[0])
         by_work = 4 * min(max(self._pace.count(context.task_bytes()), 32), _MOST_INPUTS)
-        by_bytes = 2 * context.task_bytes() // max(self._input_bytes, 1)
+        by_bytes = context.task_bytes() // max(self._input_bytes, 1)
         return 1 << 20 if context.dry else context.scheduler.target * max(min(by_work, by_bytes), 3)
 
     def _emit_finished(self) -> None:
@@ -142,7 +142,9 @@ class _Tasked(Stream):
                 order = self._order(job)
                 slot_bytes = self._pace.slot_bytes(len(job.inputs), job.claim is not None)
                 homes = job.claim.slots if job.claim else ()
-                job.task = context.scheduler.submit(Task(order, self._pace, slot_bytes, job.inputs, homes))
+                task = Task(order, self._pace, len(job.inputs), slot_bytes, job.inputs, homes)
+                task.is_patient = not (job.strikes or job.suspect)
+                job.task = context.scheduler.submit(task)
                 room -= 1
 
     def _collect(self, job: _Job) -> list[_Job]:
@@ -158,7 +160,7 @@ class _Tasked(Stream):
         job.task = job.claim = None
         if result:
             return rest
-        if len(job.inputs) > 1 and (job.strikes or len(job.inputs) <= 256):
+        if len(job.inputs) > 1 and (job.strikes or (len(job.inputs) <= 256 and not task.shares_blame)):
             job.suspect, job.strikes = True, 0
         else:
             job.strikes += 1
@@ -263,8 +265,8 @@ class Loaded(_Tasked):
                 if isinstance(output.place, bytes) and len(output.place) > max(memory, _SURELY_ONE_CHUNK):
                     error = too_little_memory(memory, "one chunk", len(output.place))
                     return [*made, Rows.of_failure(Failure.of(error, inputs.origin(0)))]
-                stretches = zip((inputs.refs & ROW_MASK).tolist(), inputs.each_size().tolist(), strict=True)
-                origins = [(Origin(self._outline.source, None, start), count) for start, count in stretches]
+                starts, counts = (inputs.refs & ROW_MASK).tolist(), inputs.each_size().tolist()
+                origins = Origins(self._outline.source, None, starts, counts)
                 output.sizes = self._sizes(inputs)
                 output.lengths = output.lengths if self._measure else self._lengths(inputs)
                 made.append(self._run.context.rows_of(output, task, origins))

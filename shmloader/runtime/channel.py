@@ -5,6 +5,7 @@ import select
 import socket
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
@@ -20,10 +21,11 @@ class Channel:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.socket = connection
         self._incoming, self._outgoing = bytearray(), bytearray()
+        self._posted: list[Any] = []
         self._sending, self._reading = threading.RLock(), threading.RLock()
 
-    def send(self, message: Any) -> None:
-        frame = _frame(message)
+    def send(self, *messages: Any) -> None:
+        frame = _frame(messages)
         try:
             with self._sending:
                 self.socket.sendall(frame, _NO_SIGPIPE)
@@ -33,10 +35,13 @@ class Channel:
 
     def post(self, message: Any) -> None:
         """Queue a message for `flush`. The coordinator must never block on a peer."""
-        self._outgoing += _frame(message)
+        self._posted.append(message)
 
     def flush(self) -> bool:
         """Write what the socket takes now, and say whether more is left."""
+        if self._posted:
+            self._outgoing += _frame(self._posted)
+            self._posted = []
         try:
             while self._outgoing:
                 del self._outgoing[: self.socket.send(self._outgoing, socket.MSG_DONTWAIT | _NO_SIGPIPE)]
@@ -67,17 +72,18 @@ class Channel:
         if not data:
             raise EOFError
         self._incoming += data
-        messages = []
+        messages: list[Any] = []
         while len(self._incoming) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(self._incoming)[0]
             if len(self._incoming) < end:
                 break
             with memoryview(self._incoming) as view:
-                messages.append(pickle.loads(view[_LENGTH.size : end]))
+                messages += pickle.loads(view[_LENGTH.size : end])
             del self._incoming[:end]
         return messages
 
 
-def _frame(message: Any) -> bytes:
-    data = pickle.dumps(message, 5)
+def _frame(messages: Sequence[Any]) -> bytes:
+    """Messages that go together share a pickle, which names each class once."""
+    data = pickle.dumps(messages, 5)
     return _LENGTH.pack(len(data)) + data

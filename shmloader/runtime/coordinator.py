@@ -122,7 +122,7 @@ class _Coordinator:
 
     def _act(self) -> bool:
         """Carry out the plan's next step, and say whether to go on."""
-        written = {self._caller, *self._backed_up}
+        written = {*self._backed_up}
         commands = self._plan.step(time.monotonic())
         for command in commands:
             match command:
@@ -143,7 +143,7 @@ class _Coordinator:
                 self._fatal = self._fatal or message
             else:
                 self._caller.post(message)
-        for channel in written:
+        for channel in (*written, self._caller):  # the caller last, since it may take this core as it wakes
             self._flush(channel)
         return self._fatal is None
 

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from shmloader.plan.orders import TASK_SECONDS, Result, Work
+from shmloader.plan.orders import KEEPS_RESULTS_FROM, TASK_SECONDS, Result, Work
 from shmloader.randomness import Dice
 from shmloader.runtime import system
 from shmloader.runtime.channel import Channel
@@ -36,10 +36,8 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
     channel.send(Hello(os.getpid()))
     with contextlib.suppress(EOFError):
         while True:
-            result = executor.run(inbox.begin())
-            inbox.end()
-            if result:
-                channel.send(result)
+            work = inbox.begin()
+            inbox.end(work, executor.run(work))
     executor.close()
     gc.collect()  # there are no exit handlers here to release what the generators held, such as a pool
 
@@ -47,12 +45,13 @@ def serve(channel: Channel, job: Job, dice: Dice, ring: Mapping) -> None:
 class _Inbox:
     """The worker's tasks, and a thread that looks after things while one of them is slow.
 
-    It sends the samples that a generator yielded before it blocked, and hands back the task that waits.
+    It sends the samples that a generator yielded before it blocked, and hands back the tasks that wait.
     """
 
     def __init__(self, channel: Channel, executor: Executor) -> None:
         self._channel, self._executor = channel, executor
         self._waiting: deque[Work] = deque()
+        self._kept: list[Result] = []
         self._tasks = 0
         self._is_busy = False
         self._progress: int | None = None
@@ -69,9 +68,21 @@ class _Inbox:
             self._is_wanted.set()
         return work
 
-    def end(self) -> None:
+    def end(self, work: Work, result: Result | None) -> None:
         with self._lock:
             self._is_busy = False
+            self._kept += [result] if result else []
+            if work.is_patient and len(self._waiting) < KEEPS_RESULTS_FROM:
+                self._waiting += self._channel.receive()
+            waiting = sum(work.order is not None for work in self._waiting)
+            is_overdue = sum(result.seconds for result in self._kept) > TASK_SECONDS / 2
+            if is_overdue or not work.is_patient or waiting < KEEPS_RESULTS_FROM:
+                self._send_kept()
+
+    def _send_kept(self) -> None:
+        kept, self._kept = self._kept, []
+        if kept:
+            self._channel.send(*kept)
 
     def _watch(self) -> None:
         patience = _SLOW
@@ -88,6 +99,7 @@ class _Inbox:
 
     def _report(self) -> bool:
         """Tell the coordinator of any progress, and say whether there was some."""
+        self._send_kept()
         with contextlib.suppress(EOFError):
             self._waiting += self._channel.receive()
         for work in self._waiting:

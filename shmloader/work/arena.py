@@ -74,11 +74,19 @@ class Arena:
         return start
 
     def pack(
-        self, tables: Iterable[Table], measure: Callable[[Table], Ints] | None, *, in_slot: bool = True
+        self,
+        tables: Iterable[Table],
+        measure: Callable[[Table], Ints] | None,
+        *,
+        in_slot: bool = True,
+        weigh: bool = True,
     ) -> list[Output]:
-        """A block for each run of tables with one schema, and the same columns already in the ring."""
+        """A block for each run of tables with one schema, and the same columns already in the ring.
+
+        Without `weigh`, all samples get the size of their share of the block.
+        """
         runs = groupby(tables, lambda table: (table.schema, [c.data is self.memory for c in table.columns]))
-        return [self._pack(list(run), measure, in_slot) for _, run in runs]
+        return [self._pack(list(run), measure, in_slot, weigh) for _, run in runs]
 
     def pack_in_pieces(self, table: Table, measure: Callable[[Table], Ints] | None) -> list[Output]:
         """One block if the slot has room, and else small ones, which are easier to store or to send."""
@@ -88,12 +96,12 @@ class Arena:
         step = max(table.count * _PIECE_BYTES // nbytes, 1)
         table = replace(table, columns=[replace(c, starts=c.row_starts(), unit=1) for c in table.columns])
         return [
-            self._pack([table.take(slice(at, at + step))], measure, True)
+            self._pack([table.take(slice(at, at + step))], measure, True, True)
             for at in range(0, table.count, step)
         ]
 
     def _pack(
-        self, tables: list[Table], measure: Callable[[Table], Ints] | None, in_slot: bool
+        self, tables: list[Table], measure: Callable[[Table], Ints] | None, in_slot: bool, weigh: bool
     ) -> Packed | Failure:
         try:
             lengths = np.concatenate(list(map(measure, tables))) if measure else None
@@ -109,9 +117,9 @@ class Arena:
             layout.write(private := np.zeros(layout.size, np.uint8))
             place = private.tobytes()
         large = tuple(tables[-1].columns[i].row_bytes() or 0 for i in large_leaves(tables[-1]))
-        return Packed(
-            sum(table.count for table in tables), place, _sizes(tables), lengths, large, inputs=len(tables)
-        )
+        count = sum(table.count for table in tables)
+        sizes = _sizes(tables) if weigh else layout.size // count
+        return Packed(count, place, sizes, lengths, large, inputs=len(tables))
 
     def _reserve(self, size: int) -> int | None:
         if self.used + size > self._slot.size or not self._slot.size:
@@ -130,6 +138,8 @@ class Arena:
 
 
 def _sizes(tables: Sequence[Table]) -> Ints | int:
+    if len(tables) == 1 and (size := tables[0].row_bytes()) is not None:
+        return size
     sizes = np.concatenate([table.sizes() for table in tables])
     return int(sizes[0]) if (sizes == sizes[0]).all() else sizes
 

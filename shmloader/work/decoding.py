@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from shmloader.arrays import Ints
 from shmloader.chunks.mapped import MappedFiles
 from shmloader.columns.filed import Filed, unfile
-from shmloader.columns.table import Table
+from shmloader.columns.table import Schema, Table
+from shmloader.errors import ChunkError
 from shmloader.plan.failure import Failure
 from shmloader.plan.orders import TASK_SECONDS, Load, Output, Result
 from shmloader.sources.indexed import InChunks
@@ -27,6 +28,13 @@ class Decoder:
         self._kept: dict[tuple[int, int], Table] = {}
 
     def load(self, order: Load, arena: Arena) -> Result:
+        try:
+            return self._load(order, arena, defer=not order.measure)
+        except ChunkError:  # from a deferred column. Read in turn, it fails in its own chunk's place.
+            arena.rewind()
+            return self._load(order, arena, defer=False)
+
+    def _load(self, order: Load, arena: Arena, defer: bool) -> Result:
         result, measure = Result(), self.lengths if order.measure else None
         deadline = time.perf_counter() + TASK_SECONDS
         tables: list[Table] = []
@@ -36,18 +44,20 @@ class Decoder:
             *self._source(order.source).chunks_of(order.starts), order.counts, strict=True
         ):
             result.consumed += 1
-            try:
-                table = self._kept.get((order.source, chunk)) or self._read(order.source, chunk)
-            except Exception as error:
-                failures.append(Failure.of(error))
-                break
+            if (table := self._kept.get((order.source, chunk))) is None:
+                try:
+                    table = self._read(order.source, chunk, defer)
+                except Exception as error:
+                    failures.append(Failure.of(error))
+                    break
+                nbytes += _nbytes(table)
             tables.append(table if count == table.count else table.take(slice(row, row + count)))
-            if (nbytes := nbytes + _nbytes(table)) >= _IN_CACHE:
-                result.outputs += arena.pack(tables, measure)
+            if nbytes >= _IN_CACHE:
+                result.outputs += arena.pack(tables, measure, weigh=False)
                 tables, nbytes = [], 0
             if time.perf_counter() > deadline:
                 break
-        result.outputs += [*arena.pack(tables, measure), *failures]
+        result.outputs += [*arena.pack(tables, measure, weigh=False), *failures]
         return result
 
     def lengths(self, table: Table) -> Ints:
@@ -59,16 +69,12 @@ class Decoder:
     def close(self) -> None:
         self._maps.clear()
 
-    def _read(self, source: int, chunk: int) -> Table:
+    def _read(self, source: int, chunk: int, defer: bool) -> Table:
         # A row that is read only for its batch would fail too late to be skipped.
-        table = self._source(source).chunks.read(chunk, leave_large=not self._job.skips_errors)
+        table = self._source(source).chunks.read(chunk, leave_large=not self._job.skips_errors, defer=defer)
         if any(isinstance(leaf, Filed) for leaf in table.schema.leaves):
-            leaves = (
-                replace(leaf, source=source) if isinstance(leaf, Filed) else leaf
-                for leaf in table.schema.leaves
-            )
-            table.schema = table.schema._replace(leaves=tuple(leaves))
-            if len(self._kept) < _KEPT_TABLES and _nbytes(table) <= _KEPT_BYTES:
+            table.schema = _in_source(table.schema, source)
+            if len(self._kept) < _KEPT_TABLES and table.nbytes() <= _KEPT_BYTES:
                 self._kept[source, chunk] = table
         return table
 
@@ -76,6 +82,12 @@ class Decoder:
         source = self._job.sources[number]
         assert isinstance(source, InChunks)
         return source
+
+
+@lru_cache(maxsize=256)  # also because one object is quick to compare with itself
+def _in_source(schema: Schema, source: int) -> Schema:
+    leaves = (replace(leaf, source=source) if isinstance(leaf, Filed) else leaf for leaf in schema.leaves)
+    return Schema(schema.tree, tuple(leaves))
 
 
 def _nbytes(table: Table) -> int:

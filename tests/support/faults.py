@@ -47,14 +47,15 @@ class Trap:
         self.at("import")
         send, run = Channel.send, Executor.run
 
-        def trapped_send(channel, message):
+        def trapped_send(channel, *messages):
+            message = messages[0]
             self.at("hello" if isinstance(message, Hello) else None)
             if isinstance(message, Result) and self.victim == "worker":
-                data = pickle.dumps(message)
+                data = pickle.dumps(messages)
                 half = struct.pack("<Q", len(data)) + data[: len(data) // 2]
                 self.at("half a result", lambda: channel.socket.sendall(half))
             self.at("half a result" if isinstance(message, Result) and self.victim != "worker" else None)
-            send(channel, message)
+            send(channel, *messages)
             self.at("after a result" if isinstance(message, Result) else None)
 
         Channel.send = trapped_send

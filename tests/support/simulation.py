@@ -3,13 +3,14 @@
 import copy
 import pickle
 import random
+from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
 from shmloader.plan.messages import Ask
-from shmloader.plan.orders import Load, Read, Result, Transform
+from shmloader.plan.orders import KEEPS_RESULTS_FROM, Load, Read, Result, Transform
 from shmloader.plan.plan import Plan
 from shmloader.plan.scheduler import Kill, Run, Start, Stop, Store
 from shmloader.runtime import shipping
@@ -27,10 +28,10 @@ def simulated(seed, crash_rate=0.0):
 
 
 def next_event(events, draw, scheduler):
-    """Take any worker's first command. Now and then that worker hands back the task behind it."""
+    """Take any worker's first command. Now and then that worker hands back the next task."""
     worker = draw.choice(events).worker
     own = [i for i, event in enumerate(events) if event.worker == worker]
-    if len(own) == 2 and scheduler.workers[worker].next and draw.random() < 0.2:
+    if len(own) == len(scheduler.workers[worker].tasks) > 1 and draw.random() < 0.2:
         del events[own[1]]
         scheduler.reported(worker, Result(final=False, hands_back=True), 0.0)
     return events.pop(own[0])
@@ -44,6 +45,7 @@ class SimulatedLink(Link):
         self.schedule, self.crash_rate = schedule, crash_rate
         self.memory = self.ring.view(0, self.ring.size)
         self.executors, self.events = {}, []
+        self.kept = defaultdict(list)
         self.crashes = 0
         self.plan.scheduler.sends_ahead = schedule.random() < 0.7
 
@@ -91,13 +93,16 @@ class SimulatedLink(Link):
             case Run(worker, work):
                 self.memory[work.slot.address :][: work.slot.size] = 0xAB  # which harms any other holder
                 result = self.executors[worker].run(replace(work, order=self.cut_short(work.order)))
+                result.seconds = self.schedule.choice([1e-6, 1e-4, 3e-3]) * max(result.consumed, 1)
+                self.kept[worker].append(result)
+                waiting = sum(isinstance(other, Run) and other.worker == worker for other in self.events)
                 # At most two in a row, since three rightly end the stream.
                 if self.schedule.random() < self.crash_rate and self.crashes < 2:
                     self.crashes += 1
                     self.die(worker)
-                else:
-                    result.seconds = self.schedule.choice([1e-6, 1e-4, 3e-3]) * max(result.consumed, 1)
-                    scheduler.reported(worker, result, 0.0)
+                elif not work.is_patient or waiting < KEEPS_RESULTS_FROM:
+                    for result in self.kept.pop(worker):
+                        scheduler.reported(worker, result, 0.0)
                     idle = [
                         number
                         for number, other in scheduler.workers.items()
@@ -109,6 +114,7 @@ class SimulatedLink(Link):
     def die(self, worker):
         self.events = [event for event in self.events if event.worker != worker]
         del self.executors[worker]
+        self.kept.pop(worker, None)
         self.plan.scheduler.died(worker, "was killed by the simulation")
 
     def cut_short(self, order):
