@@ -1,18 +1,19 @@
 """Which fields of a batch are padded, to what shape, and the padding itself."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import Array, Ints, round_up
+from shmloader.arrays import Array, Bytes, Ints, round_up
 from shmloader.columns.column import LARGE_ROW, Column, gather
 from shmloader.columns.tree import Names, describe
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
 Rule = Pad | Ragged
+Allocate = Callable[[int], Bytes]
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,6 @@ def covers(key: str, names: Names) -> bool:
 
 def padded_shape(pad: Pad, names: Names, low: Sequence[int], high: Sequence[int]) -> tuple[int, ...]:
     """The shape that rows between `low` and `high` are padded to."""
-    if pad.to is None and pad.multiple == 1:
-        return tuple(high)
     axes = [axis for axis in range(len(high)) if low[axis] != high[axis]] or [0]
 
     def along(setting: Any, axis: int) -> Any:
@@ -99,7 +98,7 @@ class Padder:
     """Writes runs of a column's rows into padded arrays."""
 
     def __init__(self, column: Column, value: Array, left: bool) -> None:
-        self._column = replace(column, starts=column.row_starts(), unit=1)
+        self._column = Column(column.dtype, column.count, column.shape, column.data, column.row_starts())
         if column.starts is None and not left and len(column.data) < LARGE_ROW * column.count:
             self._column.data = np.concatenate([column.data, np.empty(LARGE_ROW, np.uint8)])  # see `fill`
         self._value, self._left = value, left
@@ -107,29 +106,32 @@ class Padder:
         is_zero = value.itemsize in (1, 2, 4, 8) and not any(value.tobytes())
         self._zero_bits = np.dtype(f"u{value.itemsize}") if is_zero else None
         # Where each row touches the side of the batch that is not padded.
-        self._edges = self._column.row_starts() + (column.sizes() if left else 0)
-        self._room = int(self._edges.min()) if left else len(self._column.data) - int(self._edges.max())
+        self._edges = self._column.row_starts() + column.sizes() if left else self._column.row_starts()
+        room = int(self._edges.min()) if left else len(self._column.data) - int(self._edges.max())
+        self._widest = min(room, LARGE_ROW - 1)
 
     def fill(self, out: Array, start: int, low: Sequence[int]) -> None:
         """Write the rows from `start` on, whose shapes are at least `low`, and pad the rest of `out`."""
-        count, length, *rest = out.shape
-        rows, width = slice(start, start + count), out.nbytes // count
-        if list(low[1:]) != rest or not 0 < width < LARGE_ROW or width > self._room:
+        rows, width, is_flat = slice(start, start + len(out)), out.nbytes // len(out), len(low) == 1
+        if not (0 < width <= self._widest and (is_flat or tuple(low[1:]) == out.shape[2:])):
             for target, row in zip(out, self._column.take(rows).arrays(), strict=True):
                 self._fill_row(target, row)
             return
         # Copy a whole width from where each row lies, and overwrite what came along with it.
         starts = self._edges[rows] - width if self._left else self._edges[rows]
         gather(self._column.data, starts, out)
-        if low[0] < length:
+        if low[0] < (length := out.shape[1]):
             tail = (out[:, ::-1] if self._left else out)[:, low[0] :]
             is_real = np.arange(low[0], length, dtype=np.int16) < self._short_lengths[rows]
-            if self._zero_bits is not None and not rest:
+            if self._zero_bits is not None and is_flat:
                 np.multiply(bits := tail.view(self._zero_bits), is_real, bits)  # thrice as fast as a mask
             else:
                 tail[~is_real] = self._value
 
     def _fill_row(self, target: Array, row: Array) -> None:
+        if not self._left and row.shape[1:] == target.shape[1:]:
+            target[: len(row)], target[len(row) :] = row, self._value
+            return
         inside: tuple[slice, ...] = ()
         for size, whole in zip(row.shape, target.shape, strict=True):
             if size < whole:
@@ -138,14 +140,15 @@ class Padder:
         target[inside] = row
 
 
-def mask_of(shapes: Ints, shape: Sequence[int], left: bool) -> Array:
+def mask_of(shapes: Ints, shape: Sequence[int], left: bool, allocate: Allocate) -> Array:
     """True on real values. It has the axes up to the last one that is padded."""
     last = max(np.flatnonzero((shapes != shape).any(axis=0)).tolist(), default=0) if len(shape) > 1 else 0
     mask: Array | None = None
     for axis, size in enumerate(shape[: last + 1]):
         # Each row is a stretch of one ramp, which is much cheaper to copy than to work out.
         ramp = np.array([not left, left], np.uint8).repeat(size)
-        rows = np.empty((len(shapes), size), bool)
+        is_whole_mask = not last and len(shapes) * size >= LARGE_ROW
+        rows = np.ndarray((len(shapes), size), bool, allocate(len(shapes) * size) if is_whole_mask else None)
         gather(ramp, shapes[:, axis] if left else size - shapes[:, axis], rows)
         mask = rows if mask is None else mask[..., None] & np.expand_dims(rows, tuple(range(1, axis + 1)))
     assert mask is not None

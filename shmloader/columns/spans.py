@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmloader.columns.column import Column
-from shmloader.columns.padding import Padding, Rule, mask_of
+from shmloader.columns.padding import Allocate, Padding, Rule, mask_of
 from shmloader.columns.regular import shape_error
 from shmloader.columns.tree import Names, describe
 from shmloader.errors import SampleError
@@ -27,6 +27,8 @@ class Span:
         self.rules: list[Rule | None] = [None] * len(self.low)
 
     def require_a_rule(self) -> None:
+        if all(self.rules) or self.low == self.high:
+            return
         for start, low, high, rule in zip(self.bounds, self.low, self.high, self.rules, strict=False):
             if rule is None and low != high:
                 shapes = self.column.shapes()[start:]
@@ -39,9 +41,12 @@ def choose_rules(padding: Padding, spans: dict[int, Span]) -> None:
     blanket = padding.blanket
     for span in spans.values():
         named = padding.rule_for(span.names)
-        span.rules = [
-            named or (blanket if low != high else None) for low, high in zip(span.low, span.high, strict=True)
-        ]
+        if named:
+            span.rules = [named] * len(span.low)
+        elif blanket:
+            span.rules = [
+                blanket if low != high else None for low, high in zip(span.low, span.high, strict=True)
+            ]
     if blanket is None or not spans:
         return
     for batch in range(len(next(iter(spans.values())).rules)):
@@ -56,17 +61,20 @@ def choose_rules(padding: Padding, spans: dict[int, Span]) -> None:
 
 
 def add_extras(
-    pad: Pad, span: Span, shapes: Sequence[Sequence[int]], bounds: list[int], extras: dict[str, Any]
+    pad: Pad, span: Span, shapes: Sequence[Sequence[int]], allocate: Allocate, extras: dict[str, Any]
 ) -> None:
+    each_shape = span.column.shapes() if pad.mask or pad.lengths else np.empty(0, np.int64)
     for key, is_mask in ((pad.mask, True), (pad.lengths, False)):
         if key is None:
             continue
         series = extras.setdefault(key, [None] * len(shapes))
-        for batch, (a, b) in enumerate(pairwise(bounds)):
+        for batch, (a, b) in enumerate(pairwise(span.bounds)):
             if span.rules[batch] is None:
                 continue
-            rows = span.column.shapes()[a:b]
-            extra = mask_of(rows, shapes[batch], pad.side == "left") if is_mask else rows[:, 0].copy()
+            rows = each_shape[a:b]
+            extra = (
+                mask_of(rows, shapes[batch], pad.side == "left", allocate) if is_mask else rows[:, 0].copy()
+            )
             if series[batch] is not None and not np.array_equal(series[batch], extra):
                 raise SampleError(
                     f"{describe(span.names)} and another field of different "

@@ -1,17 +1,18 @@
 """Turn runs of a table's rows into batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, repeat
+from itertools import compress, pairwise, repeat
 from math import prod
+from operator import add, mul, sub
 from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, round_up, view_as
+from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, bounds_of, bytes_of, view_as
 from shmloader.columns.column import LARGE_ROW, Column
 from shmloader.columns.leaves import Lists, Objects
-from shmloader.columns.padding import Padder, Padding, covers, fill_value, padded_shape
+from shmloader.columns.padding import Allocate, Padder, Padding, covers, fill_value, padded_shape
 from shmloader.columns.regular import Field, regularize
 from shmloader.columns.spans import Span, add_extras, choose_rules
 from shmloader.columns.table import Table
@@ -82,7 +83,7 @@ class _Lists:
 @dataclass
 class Stacker:
     padding: Padding
-    allocate: Callable[[int], Bytes]
+    allocate: Allocate
     borrow: bool = False
     """Whether a batch may be a view of large rows that already lie side by side."""
 
@@ -145,32 +146,32 @@ class Stacker:
             data = self.allocate(column.nbytes())
             column.copy_to(data)
             return _Lists(Column(column.dtype, column.count, column.shape, data), bounds, padded)
-        shapes = [
-            padded_shape(rule, span.names, low, high) if rule and is_padded else tuple(high)
-            for is_padded, low, high in zip(padded, span.low, span.high, strict=True)
-        ]
+        shapes = list(map(tuple, span.high))
+        if rule and (rule.to is not None or rule.multiple != 1):
+            for batch in compress(range(len(shapes)), padded):
+                shapes[batch] = padded_shape(rule, span.names, span.low[batch], span.high[batch])
+        counts = list(map(sub, bounds[1:], bounds))
         if rule:
             stacked.lengths[span.names[0]] = (np.ascontiguousarray(column.shapes()[:, 0]), padded)
-            cells = sum(prod(shape) * (b - a) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True))
+            cells = sum(map(mul, map(prod, shapes), counts))
             stacked.cells = (
                 stacked.cells[0] + column.nbytes() // column.dtype.itemsize,
                 stacked.cells[1] + cells,
             )
-            add_extras(rule, span, shapes, bounds, extras)
+            add_extras(rule, span, shapes, self.allocate, extras)
         if isinstance(column.shape, tuple) and shapes.count(column.shape) == len(shapes):
             if rule:
                 fill_value(rule, column.dtype, span.names)  # a wrong value should fail at once, not one day
-            return self._gathered(column, bounds)
-        return self._padded(span, rule or Pad(), shapes, bounds)
+            return self._gathered(column, bounds, counts)
+        return self._padded(span, rule or Pad(), shapes, counts)
 
-    def _gathered(self, column: Column, bounds: list[int]) -> Iterable[Array]:
+    def _gathered(self, column: Column, bounds: list[int], counts: list[int]) -> Iterable[Array]:
         assert isinstance(column.shape, tuple)
         size = column.row_bytes() or 0
         if size >= LARGE_ROW:
             return self._large(column, size, bounds)
         data = self.allocate(size * column.count)
         column.copy_to(data)
-        counts = [b - a for a, b in pairwise(bounds)]
         if counts.count(counts[0]) == len(counts):
             return view_as(data, column.dtype, (len(counts), counts[0], *column.shape))
         return _Pieces(
@@ -189,14 +190,15 @@ class Stacker:
             batches.append(view_as(data, column.dtype, (b - a, *column.shape)))
         return batches
 
-    def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], bounds: list[int]) -> _Pieces:
+    def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], counts: list[int]) -> _Pieces:
         column = span.column.resident()
         value = fill_value(pad, column.dtype, span.names)
-        full = [(b - a, *shape) for shape, (a, b) in zip(shapes, pairwise(bounds), strict=True)]
-        starts = bounds_of([round_up(prod(shape) * column.dtype.itemsize) for shape in full]).tolist()
+        full = list(map(add, zip(counts), shapes))
+        sizes = np.fromiter(map(prod, full), np.int64) * column.dtype.itemsize
+        starts = bounds_of(sizes + -sizes % ALIGNMENT).tolist()
         pieces = _Pieces(self.allocate(starts.pop()), column.dtype, full, starts)
         padder = Padder(column, value, pad.side == "left")
-        for out, low, start in zip(pieces, span.low, bounds, strict=False):
+        for out, low, start in zip(pieces, span.low, span.bounds, strict=False):
             padder.fill(out, start, low)
         return pieces
 

@@ -88,6 +88,8 @@ class Transform:
     position: int
     measure: bool
     homes: Homes | None
+    seconds: float
+    """In place of `TASK_SECONDS`."""
 
 
 @dataclass(slots=True)

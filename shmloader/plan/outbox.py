@@ -146,12 +146,14 @@ class Outbox:
             pinned = sum(slot.size for slot in group.slots[-1])
             parts.append(Lease(next(self._lease_numbers), *part, pinned) if isinstance(part, Span) else part)
         nbytes = sum(part.size if isinstance(part, Lease) else len(part) for part in parts)
-        self._margin.note(self._bytes_per_unit * _units(batches), nbytes)
-        self._bytes_per_unit = max(nbytes / _units(batches), 0.9 * self._bytes_per_unit)
+        spilled = sum(len(part) for part in parcel.parts if not isinstance(part, Span))
+        needed, units = max(nbytes, result.used + spilled), _units(batches)
+        self._margin.note(self._bytes_per_unit * units, needed)
+        self._bytes_per_unit = max(needed / units, 0.9 * self._bytes_per_unit)
         self._context.is_lending = is_lent = (
             0 < 2 * result.used < sum(part.size for part in parcel.parts if isinstance(part, Span))
         )
-        self._copied_per_unit = result.used / _units(batches) if is_lent else self._bytes_per_unit
+        self._copied_per_unit = result.used / units if is_lent else self._bytes_per_unit
         self.pace.nbytes = nbytes / len(batches)
         self.cells = (self.cells[0] + parcel.cells[0], self.cells[1] + parcel.cells[1])
         bookmark = None if group.extra else batches.bookmark

@@ -86,12 +86,12 @@ class Pace:
     opening: Tally = field(default_factory=Tally)
     """The part of the tally that opened generators."""
 
-    def count(self, most_bytes: int) -> int:
+    def count(self, most_bytes: int, most_seconds: float = TASK_SECONDS) -> int:
         """How many inputs make a good task."""
         if self.seconds is None:
             return 1
         # Long tasks cost less, but the first ones are short so that the first batch is soon there.
-        seconds = min(max(self.tally.seconds / 16, 0.005), 0.75 * TASK_SECONDS)
+        seconds = min(max(self.tally.seconds / 16, 0.005), 0.75 * most_seconds)
         return max(1, int(min(seconds / self.seconds, most_bytes / max(self.nbytes, 1))))
 
     def slot_bytes(self, count: int, placed: bool = False) -> int:

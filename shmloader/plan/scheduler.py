@@ -88,14 +88,18 @@ class Task:
     """Whether its generator was not yet open in its worker."""
 
     @property
+    def seconds(self) -> float:
+        return self.inputs * (self.pace.seconds or 0)
+
+    @property
     def is_short(self) -> bool:
         return self.pace.seconds is not None and self.pace.seconds < _BACKLOG_SECONDS
 
     def may_wait_behind(self, others: "deque[Task]") -> bool:
         if not self.is_short or self.debt > others[0].debt + _BACKLOG_SECONDS:
             return False
-        backlog = sum(task.inputs * (task.pace.seconds or 0) for task in (*others, self))
-        return len(others) == 1 or (backlog < _BACKLOG_SECONDS)
+        ahead = sum(task.seconds for task in others)
+        return ahead < TASK_SECONDS if len(others) == 1 else ahead + self.seconds < _BACKLOG_SECONDS
 
     @property
     def handle(self) -> int | None:

@@ -10,7 +10,7 @@ from shmloader.arrays import Ints
 from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass, deadly
 from shmloader.plan.failure import Failure
-from shmloader.plan.orders import ROW_MASK, Load, Order, Packed, Result, Transform
+from shmloader.plan.orders import ROW_MASK, TASK_SECONDS, Load, Order, Packed, Result, Transform
 from shmloader.plan.outline import Chunks, Indexed, Mapped, Mixed, Outline, Shards
 from shmloader.plan.pace import Pace
 from shmloader.plan.placement import Claim, Placement
@@ -20,6 +20,7 @@ from shmloader.plan.stream import Opener, Position, Stream, skipped, split
 from shmloader.plan.window import too_little_memory
 
 _MOST_INPUTS = 20_000
+_COMPUTING_SECONDS = 0.2
 _SURELY_ONE_CHUNK = 8 << 20
 
 
@@ -89,12 +90,18 @@ class _Tasked(Stream):
         if not self._jobs and self._input.drained:
             self._end(self._input.failure)
 
+    def _task_seconds(self) -> float:
+        return TASK_SECONDS
+
+    def _good_size(self) -> int:
+        return self._pace.count(self._run.context.task_bytes(), self._task_seconds())
+
     def _most_inputs_ready(self) -> int:
         """Inputs may be much larger than outputs, or far more, so they get a limit of their own."""
         context = self._run.context
         if self._input.ready:
             self._input_bytes = self._input.pieces[0].nbytes() // len(self._input.pieces[0])
-        by_work = 4 * min(max(self._pace.count(context.task_bytes()), 32), _MOST_INPUTS)
+        by_work = 4 * min(max(self._good_size(), 32), _MOST_INPUTS)
         by_bytes = context.task_bytes() // max(self._input_bytes, 1)
         return 1 << 20 if context.dry else context.scheduler.target * max(min(by_work, by_bytes), 3)
 
@@ -115,7 +122,7 @@ class _Tasked(Stream):
         context = self._run.context
         workers = context.scheduler.target
         fair_share = -(-(in_hand + min(allowed, self._input.ready)) // (2 * workers))
-        size = max(1, min(self._pace.count(context.task_bytes()), fair_share, _MOST_INPUTS))
+        size = max(1, min(self._good_size(), fair_share, _MOST_INPUTS))
         room = 3 * workers - sum(job.task is not None for job in self._jobs)
         i = 0
         while room > 0:
@@ -207,7 +214,16 @@ class Transformed(_Tasked):
                 after = self._jobs.index(job) + 1
                 self._jobs[after:after] = job.split(len(job.claim))
         key, homes = self._run.key(self._source, "transform"), job.claim.homes if job.claim else None
-        return Transform(self._source, job.inputs.for_worker(), key, job.position, self._measure, homes)
+        rows = job.inputs.for_worker()
+        return Transform(self._source, rows, key, job.position, self._measure, homes, self._task_seconds())
+
+    def _task_seconds(self) -> float:
+        """Planning takes CPU from functions that compute, so they get longer tasks if timeouts allow."""
+        tally, timeout = self._pace.tally, self._run.context.settings.timeout
+        is_watched = min(timeout.take or math.inf, timeout.task or math.inf) < 10 * _COMPUTING_SECONDS
+        return (
+            TASK_SECONDS if is_watched or tally.asleep_seconds > tally.cpu_seconds / 4 else _COMPUTING_SECONDS
+        )
 
     def _rows_of(self, job: _Job, task: Task, result: Result) -> list[Rows]:
         made, done = [], 0

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from shmloader.plan.orders import KEEPS_RESULTS_FROM, TASK_SECONDS, Result, Work
+from shmloader.plan.orders import KEEPS_RESULTS_FROM, TASK_SECONDS, Result, Transform, Work
 from shmloader.randomness import Dice
 from shmloader.runtime import system
 from shmloader.runtime.channel import Channel
@@ -53,7 +53,7 @@ class _Inbox:
         self._waiting: deque[Work] = deque()
         self._kept: list[Result] = []
         self._tasks = 0
-        self._is_busy = False
+        self._is_busy, self._slow_from = False, 0.0
         self._progress: int | None = None
         self._is_wanted, self._lock = threading.Event(), threading.Lock()
         threading.Thread(target=self._watch, name="shmloader watcher", daemon=True).start()
@@ -63,6 +63,7 @@ class _Inbox:
             self._waiting += self._channel.receive(block=True)
         work = self._waiting.popleft()
         self._tasks += 1
+        self._slow_from = time.monotonic() + (work.order.seconds if isinstance(work.order, Transform) else 0)
         self._is_busy = work.order is not None
         if not self._is_wanted.is_set():
             self._is_wanted.set()
@@ -94,7 +95,8 @@ class _Inbox:
             else:
                 time.sleep(_SLOW)
             with self._lock:
-                is_lively = tasks != self._tasks or (self._is_busy and self._report())
+                is_in_time = tasks != self._tasks or time.monotonic() < self._slow_from
+                is_lively = is_in_time or (self._is_busy and self._report())
             patience = _SLOW if is_lively else min(1.5 * patience, _QUIETEST)
 
     def _report(self) -> bool:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -45,7 +45,7 @@ class Arena:
     def go_to_row(self, row: int) -> None:
         """The next sample is the task's so-manieth. Only its own home is sure to be kept for it."""
         self._first_row = row
-        self._unused_homes: dict[int, tuple[int, list[int]]] = {}
+        self._unused_homes: dict[int, tuple[int, Iterator[int]]] = {}
 
     def allocate(self, size: int) -> Bytes:
         """Bytes in the slot, or in private memory if it is full."""
@@ -56,19 +56,9 @@ class Arena:
 
     def put(self, array: Array, leaf: int) -> int:
         """Copy a large row to the next home for its field, or else into the slot."""
-        if leaf not in self._unused_homes:
-            field = len(self._unused_homes)
-            known = self._homes and field < len(self._homes.row_bytes) and self._homes
-            self._unused_homes[leaf] = (
-                (known.row_bytes[field], known.addresses[self._first_row :, field][::-1].tolist())
-                if known
-                else (0, [])
-            )
-        size, homes = self._unused_homes[leaf]
-        start = homes.pop() if homes else None
-        if start is None or size != array.nbytes:
-            start = self._reserve(array.nbytes)
-        if start is None:
+        size, homes = self._unused_homes.get(leaf) or self._homes_for(leaf)
+        start = next(homes, None)
+        if (start is None or size != array.nbytes) and (start := self._reserve(array.nbytes)) is None:
             raise Misfit
         np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
         return start
@@ -120,6 +110,15 @@ class Arena:
         count = sum(table.count for table in tables)
         sizes = _sizes(tables) if weigh else layout.size // count
         return Packed(count, place, sizes, lengths, large, inputs=len(tables))
+
+    def _homes_for(self, leaf: int) -> tuple[int, Iterator[int]]:
+        field, size, addresses = len(self._unused_homes), 0, []
+        if self._homes and field < len(self._homes.row_bytes):
+            size, addresses = (
+                self._homes.row_bytes[field],
+                self._homes.addresses[self._first_row :, field].tolist(),
+            )
+        return self._unused_homes.setdefault(leaf, (size, iter(addresses)))
 
     def _reserve(self, size: int) -> int | None:
         if self.used + size > self._slot.size or not self._slot.size:

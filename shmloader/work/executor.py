@@ -15,7 +15,6 @@ from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import (
     ROW_BITS,
     ROW_MASK,
-    TASK_SECONDS,
     Assemble,
     Draw,
     Load,
@@ -113,7 +112,7 @@ class Executor:
                 order.source,
                 order.rows,
                 order.key + order.position,
-                time.perf_counter() + TASK_SECONDS,
+                time.perf_counter() + order.seconds,
                 store,
             )
         lengths = iter(outcome.lengths)

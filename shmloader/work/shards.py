@@ -212,9 +212,10 @@ def _digest(tables: Sequence[Table]) -> int:
             nbytes = column.nbytes()
             digest = xxhash.xxh3_64(seed=nbytes + (place << 40))
             if nbytes >= LARGE_ROW * table.count and not isinstance(leaf, Objects):
-                sizes = column.sizes()
-                starts, sizes = column.row_starts()[sizes >= 64], sizes[sizes >= 64] - 64
-                places = np.concatenate([starts, starts + sizes // 2, starts + sizes])
+                starts, sizes = column.row_starts(), column.row_bytes() or column.sizes()
+                if not isinstance(sizes, int):
+                    starts, sizes = starts[sizes >= 64], sizes[sizes >= 64]
+                places = np.concatenate([starts, starts + (sizes - 64) // 2, starts + (sizes - 64)])
                 gather(column.data, places, probes := np.empty((len(places), 64), np.uint8))
                 digest.update(probes.data)
             elif not isinstance(leaf, Objects) or b"cloudpickle" not in column.packed().tobytes():
