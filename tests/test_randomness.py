@@ -7,6 +7,7 @@ import pytest
 from numpy.random import random_sample as bound_numpy
 
 import shmloader as sl
+from shmloader.randomness import Dice
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
@@ -97,6 +98,16 @@ def test_generators_at_the_top_of_modules(scripts):
         assert (draws(num_workers=2) == inline).all()
         assert (draws(num_workers=2, start_method="fork") == inline).all()
     """)
+
+
+def test_a_saved_state_follows_draws_that_only_use_up_a_spare_normal():
+    generator, alone = np.random.RandomState(1), np.random.RandomState(1)
+    die = Dice({"held": generator}).all()[0]
+    for count in [1, 0, 1, 0, 1, 1, 3, 0, 700, 1]:
+        assert generator.normal(size=count).tolist() == alone.normal(size=count).tolist()
+        state = die.get_state()
+        generator.seed(count)
+        die.set_state(state)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

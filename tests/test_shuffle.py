@@ -80,3 +80,20 @@ def test_label_sorted_digits_ten_times_the_window_come_back_whole_and_mixed(fold
             kinds.append(len(set(batch["label"].tolist())))
     assert sorted(ids) == list(range(len(which)))
     assert np.mean(kinds) > 9.5 and abs(np.corrcoef(ids, range(len(ids)))[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize("reuse", [1, 2])
+def test_a_large_windows_order_does_not_depend_on_when_it_was_drawn(tmp_path, monkeypatch, reuse):
+    monkeypatch.setattr("shmloader.plan.pipeline.WINDOW_BYTES", 3 << 20)
+    with sl.ChunkWriter(tmp_path / "a", chunk_bytes=50_000) as writer:
+        for start in range(0, 400_000, 1000):
+            width = 2 + start // 1000 % 7 % 3
+            writer.write_batch({"id": np.arange(start, start + 1000), "x": np.zeros((1000, width))})
+
+    def order():
+        with sl.Loader(tmp_path, shuffle=True, batch_size=500, pad=0, reuse=reuse, num_workers=0) as loader:
+            return np.concatenate([batch["id"] for _ in range(2) for batch in loader])
+
+    early = order()
+    monkeypatch.setattr("shmloader.plan.window._Forecast.prepare", lambda *_: None)
+    assert np.array_equal(order(), early)

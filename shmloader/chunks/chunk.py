@@ -103,7 +103,7 @@ def read_chunk(
     """
     start, end = extent.offset, extent.offset + extent.size
     has_large_rows = leave_in is not None and extent.size >= LARGE_ROW * extent.samples
-    in_parts = fields is not None or has_large_rows or (defer and extent.size >= 4 * _LONG_COLUMN)
+    in_parts = fields is not None or has_large_rows or (defer and extent.size >= 2 * _LONG_COLUMN)
     whole = None if in_parts else file.array(start, extent.size)
     packed_head = file.read(start, extent.head_size) if whole is None else whole[: extent.head_size].data
     file.check(start, packed_head, extent.checksum, "a chunk")
@@ -129,8 +129,8 @@ def read_chunk(
             filed.append(len(columns))
             columns.append(_locators(column, leaf.ndim, leave_in, at + _BIN.size, check))
             continue
-        if defer and in_parts and size >= _LONG_COLUMN and not (by_row or head["codec"] or selection.buried):
-            read = partial(_read_column, file.path, at, check)
+        if defer and in_parts and size >= _LONG_COLUMN and not (by_row or selection.buried):
+            read = partial(_read_column, file.path, at, stored_size, check, head["codec"])
             columns.append(DeferredColumn(column.dtype, column.count, column.shape, _NO_DATA, read=read))
             continue
         framed = (
@@ -143,7 +143,7 @@ def read_chunk(
         else:
             file.check(at, column.data, check, "a column")
         if head["codec"]:
-            column.data = _decompress(head["codec"], column.data, size)
+            column.data = _decompress(head["codec"], column.data, np.empty(size, np.uint8))
         columns.append(column)
     return _table(selection, extent.samples, columns, filed)
 
@@ -165,11 +165,14 @@ def _hollow_column(leaf: Leaf, count: int, shape: Any) -> tuple[Column, int]:
     return Column(leaf.dtype, count, shape, _NO_DATA), items * leaf.dtype.itemsize
 
 
-def _read_column(path: str, offset: int, expected: int, out: Bytes) -> None:
+def _read_column(path: str, offset: int, size: int, expected: int, codec: str | None, out: Bytes) -> None:
+    stored = np.empty(size, np.uint8) if codec else out
     with LocalFile(path) as file:
-        _check_frame(file, offset, file.read(offset, _BIN.size), len(out))
-        file.read_into(offset + _BIN.size, out.data)
-        file.check(offset, out, expected, "a column")
+        _check_frame(file, offset, file.read(offset, _BIN.size), size)
+        file.read_into(offset + _BIN.size, stored.data)
+        file.check(offset, stored, expected, "a column")
+    if codec:
+        _decompress(codec, stored, out)
 
 
 def _check_frame(file: File, offset: int, framed: bytes | memoryview, size: int) -> None:
@@ -193,20 +196,20 @@ def _locators(column: Column, ndim: int, file_number: int, offset: int, checksum
     return Column.of_array(records)
 
 
-def _decompress(codec: str, data: Bytes, size: int) -> Bytes:
-    """It never takes more memory than `size`, whatever the frame claims."""
+def _decompress(codec: str, data: Bytes, out: Bytes) -> Bytes:
+    """It never takes more memory than `out`, whatever the frame claims."""
     import zstandard
 
     if codec != "zstd":
         raise ValueError(f"the compression {codec!r} is unknown. Upgrade shmloader.")
-    out = np.empty(size + 1, np.uint8)
     try:
-        got = zstandard.ZstdDecompressor().stream_reader(data.data).readinto(out.data)
+        reader = zstandard.ZstdDecompressor().stream_reader(data.data)
+        got = (reader.readinto(out.data) if len(out) else 0) + len(reader.read(1))
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
-    if got != size:
+    if got != len(out):
         raise ValueError("a column does not decompress to the size that its shapes give")
-    return out[:size]
+    return out
 
 
 def _table(selection: Selection, count: int, columns: list[Column], filed: list[int]) -> Table:

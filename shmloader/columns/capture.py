@@ -55,6 +55,9 @@ class _Field:
             self.sink, self._start = io.BytesIO(), 0
         return data, lists
 
+    def peek(self) -> tuple[Bytes, list[list[Any]]]:
+        return np.frombuffer(self.sink.getvalue(), np.uint8)[self._start :], self.lists
+
     def drop_misfit(self) -> None:
         if self._writes:
             self.sink.truncate(self.sink.seek(self._start + sum(self.lists[0])))
@@ -91,6 +94,10 @@ class Capture:
             count = len(self)
             taken = [field.take(count, not self._is_running) for field in self._fields] if count else None
             return self._table(taken, count) if taken else None
+
+    def peek(self) -> Table:
+        """The samples so far, of which there must be some, between two calls of `add`."""
+        return self._table([field.peek() for field in self._fields], len(self))
 
     def _run(self, samples: Iterator[Any]) -> Any:
         """Capture until a sample does not fit, and return that one."""

@@ -37,7 +37,7 @@ class Permutation:
     def __init__(self, key: int, count: int) -> None:
         self._count = count
         self._table = permutation(key, count) if count <= _LARGEST_TABLE else None
-        self._round_keys = random_words(key, 6)
+        self._round_keys = random_words(key, 6) if self._table is None else ()
 
     def __getitem__(self, positions: Ints) -> Ints:
         if self._table is not None:

@@ -169,14 +169,15 @@ class Interleave(Stream):
         assert shard.handle is not None
         checks: tuple[Check, ...] = ()
         if not self._scheduler.is_open(shard.handle):
-            checks = (
-                *([Check(0, 1, shard.first)] if shard.first is not None and shard.read else []),
-                *shard.checks,
-            )
+            checks = tuple(shard.checks)
+            if shard.first is not None and shard.read and not (checks and checks[0].start == 0):
+                checks = (Check(0, 1, shard.first), *checks)
         # At first, shards that share a worker go in step, in case one blocks it after a few samples.
         goes_in_step = len(self._lanes) > self._scheduler.target and self._pace.tally.inputs < _FIRST_ROWS
         if shard.read < shard.suspect_until or (goes_in_step and not self._scheduler.is_sampling):
             count = 1
+        if usual := self._usual_length():
+            count = min(count, 2 * usual + 64)  # or its slot would be mostly a hole
         source, claim, lanes = self._outline.source, None, len(self._lanes)
         if self._placement and self._pace.large and position is not None:
             claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.large)
@@ -203,7 +204,7 @@ class Interleave(Stream):
         task = Task(
             order,
             self._pace,
-            count,
+            min(count, usual or count),
             slot_bytes,
             homes=claim.slots if claim else (),
             in_caller=self._outline.in_caller,
@@ -211,6 +212,11 @@ class Interleave(Stream):
             is_patient=self._outline.replay and not shard.strikes and shard.read >= shard.suspect_until,
         )
         shard.task = self._scheduler.submit(task)
+
+    def _usual_length(self) -> int | None:
+        """Of a shard, once some have ended."""
+        tally = self._pace.tally
+        return int(tally.inputs / tally.ended) + 1 if tally.ended else None
 
     def _collect(self, shard: _Shard, task: Task) -> None:
         assert isinstance(task.order, Read)
@@ -240,8 +246,8 @@ class Interleave(Stream):
         for output in result.outputs:
             if isinstance(output, Packed):
                 if not shard.read:
-                    shard.first = output.digest
-                elif output.digest is not None:
+                    shard.first = result.first
+                if output.digest is not None:
                     shard.checks.append(Check(shard.read, output.count, output.digest))
                 origins = Origins(self._outline.source, shard.index, [shard.read], [output.count])
                 shard.put(self._run.context.rows_of(output, task, origins))

@@ -162,8 +162,10 @@ class Result:
     consumed: int = 0
     """How much of the order is done: rows, stretches or batches."""
     ended: bool = False
+    first: int | None = None
+    """The digest of a shard's first sample, which stands for the shard in a saved state."""
     second: int | None = None
-    """The digest of a shard's second sample, if the task read it."""
+    """That of its second sample, if the task read it."""
     used: int = 0
     """The bytes of the slot that were written."""
     seconds: float = 0.0

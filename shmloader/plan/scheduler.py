@@ -99,7 +99,9 @@ class Task:
         if not self.is_short or self.debt > others[0].debt + _BACKLOG_SECONDS:
             return False
         ahead = sum(task.seconds for task in others)
-        return ahead < TASK_SECONDS if len(others) == 1 else ahead + self.seconds < _BACKLOG_SECONDS
+        if len(others) == 1:
+            return ahead < TASK_SECONDS
+        return ahead + self.seconds < _BACKLOG_SECONDS and not others[0].abandoned
 
     @property
     def handle(self) -> int | None:

@@ -108,7 +108,7 @@ class _Inbox:
             if work.order:
                 work.order = None
                 self._channel.send(Result(final=False, hands_back=True))
-        before, (self._progress, outputs) = self._progress, self._executor.news()
-        if has_news := bool(outputs) or before not in (None, self._progress):
-            self._channel.send(Result(outputs, final=False))
+        before, (self._progress, news) = self._progress, self._executor.news()
+        if has_news := bool(news.outputs) or before not in (None, self._progress):
+            self._channel.send(news)
         return has_news

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
+from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, address_of
 from shmloader.columns.batches import large_leaves
 from shmloader.columns.block import Layout
 from shmloader.columns.capture import Misfit
@@ -40,11 +40,6 @@ class Arena:
 
     def rewind(self) -> None:
         self.used = 0
-        self.go_to_row(0)
-
-    def go_to_row(self, row: int) -> None:
-        """The next sample is the task's so-manieth. Only its own home is sure to be kept for it."""
-        self._first_row = row
         self._unused_homes: dict[int, tuple[int, Iterator[int]]] = {}
 
     def allocate(self, size: int) -> Bytes:
@@ -116,20 +111,20 @@ class Arena:
         if self._homes and field < len(self._homes.row_bytes):
             size, addresses = (
                 self._homes.row_bytes[field],
-                self._homes.addresses[self._first_row :, field].tolist(),
+                self._homes.addresses[:, field].tolist(),
             )
         return self._unused_homes.setdefault(leaf, (size, iter(addresses)))
 
     def _reserve(self, size: int) -> int | None:
-        if self.used + size > self._slot.size or not self._slot.size:
+        (address, room), used = self._slot, self.used
+        if used + size > room or not room:
             return None
-        start = self._slot.address + self.used
-        self.used += round_up(size)
+        self.used = used + size + -size % ALIGNMENT
         if self.used > self._mapped:
-            end = min(self.used + _PIECE_BYTES, self._slot.size)
-            self._map(self._slot.address + self._mapped, end - self._mapped)
+            end = min(self.used + _PIECE_BYTES, room)
+            self._map(address + self._mapped, end - self._mapped)
             self._mapped = end
-        return start
+        return address + used
 
     def _map(self, starts: Ints | int, size: int) -> None:
         """Each worker faults on each page that is new to it. A read maps 16 at once, and a write only one."""

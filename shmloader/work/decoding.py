@@ -30,7 +30,8 @@ class Decoder:
     def load(self, order: Load, arena: Arena) -> Result:
         try:
             return self._load(order, arena, defer=not order.measure)
-        except ChunkError:  # from a deferred column. Read in turn, it fails in its own chunk's place.
+        except (ChunkError, ValueError):
+            # From a deferred column. Read in its turn, it fails in its own chunk's place.
             arena.rewind()
             return self._load(order, arena, defer=False)
 

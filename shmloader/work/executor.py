@@ -18,7 +18,6 @@ from shmloader.plan.orders import (
     Assemble,
     Draw,
     Load,
-    Output,
     Read,
     Refs,
     Result,
@@ -73,14 +72,10 @@ class Executor:
         self._stopwatch.stop(result)
         return result
 
-    def news(self) -> tuple[int, list[Output]]:
-        """From another thread: a number that changes while a slow task makes progress, and what it has
-        finished.
-        """
-        position, outputs = self._reader.news()
-        return position + self._assembler.progress + sum(
-            each.progress for each in self._transformers
-        ), outputs
+    def news(self) -> tuple[int, Result]:
+        """From another thread: a number that changes as a slow task goes on, and what it has finished."""
+        position, result = self._reader.news()
+        return position + self._assembler.progress + sum(each.progress for each in self._transformers), result
 
     def close(self) -> None:
         self._reader.close()

@@ -1,7 +1,6 @@
 """Orders that go on with an iterator: a generator or a sampler."""
 
 import contextlib
-import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -41,7 +40,6 @@ class Reader:
         self._spent: set[int] = set()
         self._now: tuple[Shard, Read, Arena] | None = None
         self._replaying: Shard | None = None
-        self._finished: list[Output] = []
 
     def close(self, handles: list[int] | None = None) -> None:
         for handle in list(self._open) if handles is None else handles:
@@ -76,15 +74,15 @@ class Reader:
             failure = Failure.of(error, origin, f"in the generator {name_of(source.fn)}")
         with shard.lock if shard else contextlib.nullcontext():
             self._now = self._replaying = None
-            if shard and self._finished and source.replay and len(self._dice.all()) > known_dice:
+            is_opening = shard and shard.seen() and not order.start
+            if shard and is_opening and source.replay and len(self._dice.all()) > known_dice:
                 shard.close()  # it imported torch, whose generator nobody had seeded
-                self._finished = []
                 arena.rewind()
                 return self.read(order, arena)
             if shard and shard.seen() > order.start:
                 result.outputs += self._blocks(shard, order, arena, in_slot=True)
                 result.consumed = shard.position - order.start
-                result.second = shard.second if order.start <= 1 else None
+                result.first, result.second = shard.first, shard.second if order.start <= 1 else None
         result.outputs += [failure] if failure else []
         result.ended = (
             shard is None or shard.ended or any(isinstance(output, Failure) for output in result.outputs)
@@ -95,15 +93,16 @@ class Reader:
             self.close([order.handle])
         return result
 
-    def news(self) -> tuple[int, list[Output]]:
+    def news(self) -> tuple[int, Result]:
         """From another thread, when a read is slow: ask it to end, and take what it has so far."""
         if (now := self._now) is None:
             replaying = self._replaying
-            return replaying.position if replaying else 0, []
+            return replaying.position if replaying else 0, Result(final=False)
         shard, order, arena = now
         with shard.lock:
             shard.stop.append(True)
-            return shard.seen(), self._blocks(shard, order, arena, in_slot=False) if self._now else []
+            outputs = self._blocks(shard, order, arena, in_slot=False) if self._now else []
+            return shard.seen(), Result(outputs, final=False, first=shard.first)
 
     def draw(self, order: Draw) -> Result:
         source = self._job.sources[order.source]
@@ -120,15 +119,11 @@ class Reader:
         deadline, count = time.perf_counter() + TASK_SECONDS, order.count
         shard.begin(arena)
         if order.start == 0:
-            # The first sample is a block of its own: its digest stands for the shard in a saved state.
-            shard.pull(1, math.inf)
-            self._finished = self._blocks(shard, order, arena, in_slot=True)
+            shard.pull_first()
             if shard.ended or count == 1 or time.perf_counter() > deadline:
                 return
-            arena.go_to_row(1)
-            shard.begin(arena)
         self._now = shard, order, arena
-        shard.pull(order.start + count - shard.position, deadline)
+        shard.pull(order.start + count - shard.seen(), deadline)
 
     def _blocks(self, shard: Shard, order: Read, arena: Arena, in_slot: bool) -> list[Output]:
         """All that has been read and not yet reported."""
@@ -136,8 +131,7 @@ class Reader:
         blocks = arena.pack(tables, self._measure if order.measure else None, in_slot=in_slot)
         if len(blocks) == 1 and isinstance(blocks[0], Packed):
             blocks[0].digest = digest
-        finished, self._finished = self._finished, []
-        return finished + blocks
+        return blocks
 
     def _begin_sampler(self, source: int, sampler: Iterable[int]) -> Iterator[Any]:
         if source in self._spent:

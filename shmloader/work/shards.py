@@ -43,6 +43,7 @@ class Shard:
         self.position = 0
         """The samples that have been flushed or skipped."""
         self.ended = False
+        self.first: int | None = None
         self.second: int | None = None
         self.stop: list[bool] = []
         self.lock = threading.RLock()
@@ -62,6 +63,11 @@ class Shard:
         self._pull(min(target, self._limit) if isinstance(self._limit, int) else target, deadline)
         self.ended |= self.seen() == self._limit
 
+    def pull_first(self) -> None:
+        """Its digest is taken before other samples can widen its schema."""
+        self.pull(1, np.inf)
+        self.first = self._digest_so_far() if self.seen() else None
+
     def seen(self) -> int:
         raise NotImplementedError
 
@@ -69,9 +75,10 @@ class Shard:
         """What has been captured, and a digest of it if a replay can be expected to give the same."""
         with self.lock:
             tables, digest = self._flush()
-            if tables and self.position == 1:
-                self.second = _digest([tables[0].take(slice(1))])
-            self.position += sum(table.count for table in tables)
+            for table in tables:
+                if self.position <= 1 < self.position + table.count:
+                    self.second = _digest([table.take(slice(1 - self.position, 2 - self.position))])
+                self.position += table.count
         return tables, digest
 
     def close(self) -> None:
@@ -83,7 +90,9 @@ class Shard:
             if check.start >= self.position:
                 self._skip_to(check.start)
                 self.begin(None)
-                self.pull(check.size, np.inf)
+                if check.start == 0:
+                    self.pull_first()  # as the first time, since an item's digest depends on where it is cut
+                self.pull(check.start + check.size - self.seen(), np.inf)
                 digest = self.flush()[1]
                 if self.position == check.start + check.size and not _agree(digest, check.digest):
                     raise Diverged(
@@ -93,6 +102,9 @@ class Shard:
         self._skip_to(order.start)
         if self.position < order.start:
             raise Diverged(f"it ends after {self.position} samples, and had {order.start} or more before")
+
+    def _digest_so_far(self) -> int:
+        raise NotImplementedError
 
     def _flush(self) -> tuple[list[Table], int | None]:
         raise NotImplementedError
@@ -115,6 +127,9 @@ class SampleShard(Shard):
     def seen(self) -> int:
         with self.lock:
             return self.position + len(self._capture)
+
+    def _digest_so_far(self) -> int:
+        return _digest([self._capture.peek()]) | self._capture.widened
 
     def _flush(self) -> tuple[list[Table], int | None]:
         table = self._capture.flush()
@@ -160,6 +175,9 @@ class BatchShard(Shard):
     def seen(self) -> int:
         with self.lock:
             return self.position + sum(table.count for table in self._tables)
+
+    def _digest_so_far(self) -> int:
+        return _digest(self._tables)
 
     def _flush(self) -> tuple[list[Table], int | None]:
         tables, self._tables = self._tables, []

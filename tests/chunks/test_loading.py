@@ -7,7 +7,7 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pytest
-from chunks.support import write, write_records
+from chunks.support import exact, write, write_records
 
 import shmloader as sl
 
@@ -83,3 +83,33 @@ def test_a_chunk_larger_than_memory_is_refused(tmp_path):
     sl.write_chunks((np.zeros(1000, np.uint8) for _ in range(12_000)), tmp_path, chunk_bytes="16MiB")
     with pytest.raises(sl.ConfigError, match=r"one chunk needs .* Pass memory="):
         list(sl.Loader(tmp_path, batch_size=4, memory="4MiB", num_workers=1))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_damage_in_a_long_column_costs_only_its_own_chunk(tmp_path, compression):
+    data = np.random.default_rng(0).integers(256, size=(8000, 1024), dtype=np.uint8)
+    path = write(tmp_path / "a", data, chunk_bytes=200 * 1024, compression=compression)
+    whole = bytearray(path.read_bytes())
+    whole[whole.index(data[6100].tobytes())] ^= 1
+    path.write_bytes(whole)
+
+    seen = []
+    with (
+        sl.Loader(path, batch_size=100, num_workers=1) as loader,
+        pytest.raises(sl.ChunkError, match="checksum"),
+    ):
+        seen.extend(loader)
+    assert np.array_equal(np.concatenate(seen), data[:6000])
+    with sl.Loader(path, batch_size=100, num_workers=1, skip_errors=1) as loader:
+        assert np.array_equal(np.concatenate(list(loader)), np.delete(data, np.s_[6000:6200], 0))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_long_columns_are_shared_out_in_the_middle_of_a_chunk(tmp_path, compression):
+    rng = np.random.default_rng(0)
+    samples = [{"id": i, "x": rng.random(100 + i % 50), "text": f"{i:>400}"} for i in range(3001)]
+    path, seen = write(tmp_path / "a", samples, compression=compression), []
+    for rank in range(3):
+        with sl.Loader(path, partition=sl.Partition(rank, 3, even=False), num_workers=0) as loader:
+            seen += loader
+    assert exact(seen) == exact(samples)

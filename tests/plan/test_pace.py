@@ -33,3 +33,8 @@ def test_tasks_grow_again_after_one_odd_input(odd):
         inputs = pace.count(16 << 20)
         pace.note(Result(consumed=inputs, seconds=1e-5 * inputs, used=1000 * inputs), False, False)
     assert pace.count(16 << 20) > 1000
+
+
+def test_slots_fit_steady_work_closely_and_widen_at_the_first_surprise():
+    assert 1 << 20 < paced(*USUAL * 5).slot_bytes(1000) < 1.03 * (1 << 20)
+    assert paced(*USUAL * 5, (1000, 0.01, 900_000)).slot_bytes(1000) > 1 << 20

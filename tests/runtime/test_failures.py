@@ -170,6 +170,17 @@ def test_a_shard_that_keeps_killing_is_named():
     assert "SIGKILL" in text and "shard 'bad'" in text
 
 
+@pytest.mark.parametrize("bad", [0, 5, 11])
+def test_of_many_quick_shards_in_one_worker_the_killer_is_named(bad):
+    def read(shard):
+        for i in range(400):
+            yield die() if (shard, i) == (bad, 300) else 12 * i + shard
+
+    with sl.Loader(sl.from_generator(read, 12), batch_size=1, num_workers=1, prefetch_samples=600) as loader:
+        seen, text = until_error(loader, sl.WorkerError)
+    assert seen == list(range(12 * 300 + bad)) and f"position 300 of shard {bad}" in text
+
+
 def test_a_batch_that_keeps_killing_is_named():
     options = {"batch_size": 4, "map_batch": lambda batch: die() if 21 in batch else batch}
     with sl.Loader(np.arange(100), num_workers=2, **options) as loader:
