@@ -14,7 +14,9 @@ _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
 _GROUP_BYTES = 32 << 20
 _LENT_GROUP_BYTES = 128 << 20
-_GROUP_ROWS = 1 << 17
+_GROUP_ROWS = 1 << 15, 1 << 17
+_GROUP_SECONDS = 0.04
+"""A group's limit in rows is as many as take this much work in all stages, within those bounds."""
 _GROUP_BATCHES = 1024
 _CAUTIOUS_ROWS = 1024
 
@@ -73,7 +75,9 @@ class Queues:
     def _best_group(self) -> int:
         most_bytes = _LENT_GROUP_BYTES if self._context.is_lending else _GROUP_BYTES * self._roominess()
         by_cost = self._assembly.count(most_bytes)
-        return max(min(by_cost, _GROUP_ROWS // self._shape.rows, _GROUP_BATCHES), 1)
+        seconds = self._seconds_per_sample() * self._scheduler.target
+        rows = min(max(int(_GROUP_SECONDS / seconds), _GROUP_ROWS[0]), _GROUP_ROWS[1])
+        return max(min(by_cost, rows // self._shape.rows, _GROUP_BATCHES), 1)
 
     def _roominess(self) -> int:
         """With no large window in the ring, the queues can have some of the pages that it would touch."""

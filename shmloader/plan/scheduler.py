@@ -101,7 +101,8 @@ class Task:
         ahead = sum(task.seconds for task in others)
         if len(others) == 1:
             return ahead < TASK_SECONDS
-        return ahead + self.seconds < _BACKLOG_SECONDS and not others[0].abandoned
+        is_long_line = len(others) > 2 and self.handle is None  # another worker may be free sooner
+        return ahead + self.seconds < _BACKLOG_SECONDS and not is_long_line and not others[0].abandoned
 
     @property
     def handle(self) -> int | None:
