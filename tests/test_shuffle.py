@@ -95,5 +95,5 @@ def test_a_large_windows_order_does_not_depend_on_when_it_was_drawn(tmp_path, mo
             return np.concatenate([batch["id"] for _ in range(2) for batch in loader])
 
     early = order()
-    monkeypatch.setattr("shmloader.plan.window._Forecast.prepare", lambda *_: None)
+    monkeypatch.setattr("shmloader.plan.forecast.Forecast.prepare", lambda *_: None)
     assert np.array_equal(order(), early)

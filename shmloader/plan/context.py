@@ -9,9 +9,10 @@ from shmloader.plan.failure import Failure, Origin
 from shmloader.plan.orders import Packed, Span
 from shmloader.plan.pace import Pace
 from shmloader.plan.rows import Block, Origins, Rows
-from shmloader.plan.scheduler import STRIKES, Scheduler, Task
+from shmloader.plan.scheduler import Scheduler
 from shmloader.plan.settings import Settings
 from shmloader.plan.slots import Slots
+from shmloader.plan.tasks import STRIKES, Task
 
 LAST_WINDOW = -1
 """Stands for a source's number in the window that batches are cut from."""

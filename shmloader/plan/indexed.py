@@ -11,8 +11,8 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.orders import Draw
 from shmloader.plan.outline import Arrays, Chunks, Indexed
 from shmloader.plan.rows import Block, Rows, Shelf
-from shmloader.plan.scheduler import Task
 from shmloader.plan.stream import Position, Stream, split
+from shmloader.plan.tasks import Task
 
 _PIECE = 4096
 

@@ -13,9 +13,9 @@ from shmloader.plan.orders import Check, Packed, Read, Result
 from shmloader.plan.outline import Shards
 from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import Origins, RowQueue, Rows, take_turns
-from shmloader.plan.scheduler import STRIKES, Handle, Task
 from shmloader.plan.stream import Position, Stream, split
 from shmloader.plan.suspicions import Suspicions
+from shmloader.plan.tasks import STRIKES, Handle, Task
 
 _FIRST_ROWS, _MOST_ROWS = 48, 20_000
 

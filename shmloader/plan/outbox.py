@@ -13,8 +13,8 @@ from shmloader.plan.failure import Failure
 from shmloader.plan.messages import Delivery, Lease
 from shmloader.plan.orders import Assemble, Parcel, Result, Span
 from shmloader.plan.pace import Margin
-from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.slots import Slot
+from shmloader.plan.tasks import STRIKES, Task
 
 _LEASE_BYTES = 256 << 20
 _LEASED_BATCHES = 40

@@ -13,7 +13,7 @@ _SAMPLE_QUEUE_BYTES = 64 << 20
 _QUEUE_SECONDS = 2.0
 """A queue of its default size holds no more than the workers can make in this time."""
 _GROUP_BYTES = 32 << 20
-_LENT_GROUP_BYTES = 128 << 20
+_LENT_GROUP_BYTES = WINDOW_BYTES * 9 // 16  # so that two hold a window, although they round down
 _GROUP_ROWS = 1 << 15, 1 << 17
 _GROUP_SECONDS = 0.04
 """A group's limit in rows is as many as take this much work in all stages, within those bounds."""

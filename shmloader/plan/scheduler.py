@@ -8,33 +8,24 @@ generators that are open in the same process.
 import itertools
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from shmloader.arrays import round_up
-from shmloader.finalizing import Finalized
 from shmloader.plan.orders import (
     KEEPS_RESULTS_FROM,
-    TASK_SECONDS,
     Assemble,
-    Draw,
-    Order,
-    Read,
     Result,
     Span,
     Work,
 )
-from shmloader.plan.pace import Pace
 from shmloader.plan.slots import Slot, Slots
+from shmloader.plan.tasks import Handle, Task
 
 CALLER = -1
 """The caller's number as a worker. It iterates samplers and live iterators."""
-STRIKES = 3
-"""Work that kills this many workers in a row is given up."""
 _STALLED = 0.5
-_BACKLOG_SECONDS = TASK_SECONDS / 4
 
 
 class Start(NamedTuple):
@@ -61,59 +52,6 @@ class Store(NamedTuple):
 
 
 Command = Start | Run | Stop | Kill | Store
-
-
-@dataclass(eq=False)
-class Task:
-    order: Order
-    pace: Pace
-    inputs: int
-    slot_bytes: int
-    holds: object = None
-    """What must stay in memory while a worker is at it."""
-    homes: Sequence[Slot] = ()
-    in_caller: bool = False
-    debt: float = 0.0
-    """Of a worker's reads, the one with the least goes first."""
-    is_patient: bool = False
-    """Whether its result may wait for those of the next tasks, so that one message carries them all."""
-    slot: Slot | None = None
-    results: deque[Result] = field(default_factory=deque)
-    crash: str | None = None
-    """How its worker died. Empty if the task had not begun."""
-    shares_blame: bool = False
-    """Whether its worker may as well have died in another task."""
-    abandoned: bool = False
-    opens: bool = False
-    """Whether its generator was not yet open in its worker."""
-
-    @property
-    def seconds(self) -> float:
-        return self.inputs * (self.pace.seconds or 0)
-
-    @property
-    def is_short(self) -> bool:
-        return self.pace.seconds is not None and self.pace.seconds < _BACKLOG_SECONDS
-
-    def may_wait_behind(self, others: "deque[Task]") -> bool:
-        if not self.is_short or self.debt > others[0].debt + _BACKLOG_SECONDS:
-            return False
-        ahead = sum(task.seconds for task in others)
-        if len(others) == 1:
-            return ahead < TASK_SECONDS
-        is_long_line = len(others) > 2 and self.handle is None  # another worker may be free sooner
-        return ahead + self.seconds < _BACKLOG_SECONDS and not is_long_line and not others[0].abandoned
-
-    @property
-    def handle(self) -> int | None:
-        return self.order.handle if isinstance(self.order, Read | Draw) else None
-
-
-class Handle(Finalized):
-    """Stands for an open generator, which is closed once nothing refers to this."""
-
-    def __init__(self, number: int, dropped: list[int]) -> None:
-        self.number, self.on_drop = number, partial(dropped.append, number)
 
 
 @dataclass(eq=False)

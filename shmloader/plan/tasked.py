@@ -15,8 +15,8 @@ from shmloader.plan.outline import Chunks, Indexed, Mapped, Mixed, Outline, Shar
 from shmloader.plan.pace import Pace
 from shmloader.plan.placement import Claim, Placement
 from shmloader.plan.rows import Block, Origins, Rows
-from shmloader.plan.scheduler import STRIKES, Task
 from shmloader.plan.stream import Opener, Position, Stream, skipped, split
+from shmloader.plan.tasks import STRIKES, Task
 from shmloader.plan.window import too_little_memory
 
 _MOST_INPUTS = 20_000

@@ -4,18 +4,15 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from shmloader.arrays import Ints
 from shmloader.checks import format_bytes
 from shmloader.columns.column import LARGE_ROW
 from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass
-from shmloader.plan.draws import permutation
 from shmloader.plan.failure import Failure
+from shmloader.plan.forecast import LARGE_WINDOW, Forecast
 from shmloader.plan.placement import Placement
 from shmloader.plan.rows import concat
 from shmloader.plan.stream import Opener, Position, Stream, split
-
-_LARGE_WINDOW = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,8 @@ class Window(Stream):
         self._run, self._rule = run, rule
         self._totals = [0]
         """The bytes before each piece that the input has ready, and after the last."""
-        self._forecast = _Forecast(run, rule, self._start)
+        size = rule.most_rows if rule.most_bytes is None else None
+        self._forecast = Forecast(run, rule.source, rule.reuse, self._start, size)
         if placement and rule.permute:
             placement.destinations, placement.horizon = self._forecast.destinations, self._forecast.horizon
         self._input = open_input(before)
@@ -113,7 +111,7 @@ class Window(Stream):
 
     def _close(self, count: int) -> None:
         pieces, rule = self._input.take_pieces(count), self._rule
-        if count > _LARGE_WINDOW:  # the mean will do from here on, and need not be permuted
+        if count > LARGE_WINDOW:  # the mean will do from here on, and need not be permuted
             mean = sum(piece.nbytes() for piece in pieces) // count
             pieces = [replace(piece, sizes=mean) for piece in pieces]
         elif self._input.ready and self._input.pieces[0].nbytes() >= LARGE_ROW * len(self._input.pieces[0]):
@@ -126,55 +124,6 @@ class Window(Stream):
         self._totals = [0]
         self._emit(rows)
         self._mark([self._input.position(), self._start])
-
-
-class _Forecast:
-    """Where rows will be after the shuffle, if the windows to come have the size that is expected."""
-
-    def __init__(self, run: Pass, rule: WindowRule, start: int) -> None:
-        self.start, self.size = start, rule.most_rows if rule.most_bytes is None else None
-        self.size = self.size or run.context.window_sizes.get(rule.source)
-        self._run, self._source, self._reuse = run, rule.source, rule.reuse
-        self._orders: dict[int, Ints] = {}
-        self._inverses: dict[tuple[int, int], Ints] = {}
-
-    def order(self, start: int, count: int) -> Ints:
-        """A longer order of as many bits holds the shorter one."""
-        order = self._orders.get(start)
-        if order is None or not count <= len(order) < 1 << count.bit_length():
-            self._orders = {at: kept for at, kept in self._orders.items() if at >= self.start}
-            order = self._orders[start] = permutation(
-                self._run.order_key(self._source, "window", start), count
-            )
-        return order if len(order) == count else order[order < count]
-
-    def prepare(self, ready: int) -> None:
-        """Draw a large window's order while the workers are busy, and not once they wait for it."""
-        if self.size and 2 * ready > self.size > _LARGE_WINDOW and self.start not in self._orders:
-            count = self._count(self.start)
-            spare = 0 if self.start % self.size == 0 else count // 64  # if earlier windows had other sizes
-            if count > ready:
-                self.order(self.start, (count + spare) * self._reuse)
-
-    def _count(self, start: int) -> int:
-        assert self.size is not None
-        total = self._run.context.pass_sizes.get(self._source, 0)  # a pass is likely as long as the last
-        return min(self.size, total - start) if self.start <= total > 0 else self.size
-
-    def horizon(self) -> int | None:
-        return None if self.size is None else self.start + self.size
-
-    def destinations(self, positions: Ints) -> Ints:
-        """Only of those in one window: a block that spanned two would keep both in memory."""
-        if self.size is None:
-            return positions[:0]
-        start = int(positions[0] - (positions[0] - self.start) % self.size)
-        if (count := self._count(start)) <= 0:
-            return positions[:0]
-        if (start, count) not in self._inverses:
-            self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
-            self._inverses[start, count] = start + self.order(start, count).argsort()
-        return self._inverses[start, count][positions[positions < start + count] - start]
 
 
 def too_little_memory(limit: int, what: str, nbytes: float) -> ConfigError:

@@ -22,8 +22,9 @@ from shmloader.plan.messages import Ask, Fatal
 from shmloader.plan.orders import Result
 from shmloader.plan.outline import Outline
 from shmloader.plan.plan import Plan
-from shmloader.plan.scheduler import STRIKES, Kill, Run, Start, Stop, Store
+from shmloader.plan.scheduler import Kill, Run, Start, Stop, Store
 from shmloader.plan.settings import Settings
+from shmloader.plan.tasks import STRIKES
 from shmloader.randomness import Dice
 from shmloader.runtime import shipping, system
 from shmloader.runtime.channel import Channel

@@ -1,0 +1,54 @@
+"""The order of each window, which is known before its rows are."""
+
+from shmloader.arrays import Ints
+from shmloader.plan.context import Pass
+from shmloader.plan.draws import permutation
+
+LARGE_WINDOW = 1 << 16
+
+
+class Forecast:
+    """Where rows will be after the shuffle, if the windows to come have the size that is expected."""
+
+    def __init__(self, run: Pass, source: int, reuse: int, start: int, size: int | None) -> None:
+        self.start, self.size = start, size or run.context.window_sizes.get(source)
+        self._run, self._source, self._reuse = run, source, reuse
+        self._orders: dict[int, Ints] = {}
+        self._inverses: dict[tuple[int, int], Ints] = {}
+
+    def order(self, start: int, count: int) -> Ints:
+        """A longer order of as many bits holds the shorter one."""
+        order = self._orders.get(start)
+        if order is None or not count <= len(order) < 1 << count.bit_length():
+            self._orders = {at: kept for at, kept in self._orders.items() if at >= self.start}
+            key = self._run.order_key(self._source, "window", start)
+            order = self._orders[start] = permutation(key, count)
+        return order if len(order) == count else order[order < count]
+
+    def prepare(self, ready: int) -> None:
+        """Draw a large window's order while the workers are busy, and not once they wait for it."""
+        if self.size and 2 * ready > self.size > LARGE_WINDOW and self.start not in self._orders:
+            count = self._count(self.start)
+            spare = 0 if self.start % self.size == 0 else count // 64  # if earlier windows had other sizes
+            if count > ready:
+                self.order(self.start, (count + spare) * self._reuse)
+
+    def horizon(self) -> int | None:
+        return None if self.size is None else self.start + self.size
+
+    def destinations(self, positions: Ints) -> Ints:
+        """Only of those in one window: a block that spanned two would keep both in memory."""
+        if self.size is None:
+            return positions[:0]
+        start = int(positions[0] - (positions[0] - self.start) % self.size)
+        if (count := self._count(start)) <= 0:
+            return positions[:0]
+        if (start, count) not in self._inverses:
+            self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
+            self._inverses[start, count] = start + self.order(start, count).argsort()
+        return self._inverses[start, count][positions[positions < start + count] - start]
+
+    def _count(self, start: int) -> int:
+        assert self.size is not None
+        total = self._run.context.pass_sizes.get(self._source, 0)  # a pass is likely as long as the last
+        return min(self.size, total - start) if self.start <= total > 0 else self.size
