@@ -1,6 +1,5 @@
 """Give the user's code random draws that differ where they should and repeat for one seed."""
 
-import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -10,7 +9,6 @@ import numpy as np
 import xxhash
 
 _MASK = (1 << 64) - 1
-_TWISTER_BYTES = 4 * (624 + 1)  # its words, and its place among them
 
 
 class _Generator(np.random.Generator):
@@ -140,8 +138,13 @@ def _die(name: str, generator: Any) -> Die:
             lambda state: setattr(bits, "state", state),
         )
     if isinstance(generator, np.random.RandomState):
-        legacy = _Legacy(generator)
-        return Die(salt, legacy.seed, generator.random_sample, legacy.get_state, legacy.set_state)
+        return Die(
+            salt,
+            lambda seed: _seed_legacy(generator, seed),
+            generator.random_sample,
+            lambda: _legacy_state(generator),
+            generator.set_state,
+        )
     torch = sys.modules["torch"]
     return Die(
         salt,
@@ -163,31 +166,17 @@ def _seed_bits(bits: Any, seed: int) -> None:
         bits.state = type(bits)(seed).state
 
 
-class _Legacy:
-    """A `RandomState`. Its state is slow to get, so one that is seen not to have changed is kept."""
+def _seed_legacy(generator: Any, seed: int) -> None:
+    if type(generator._bit_generator) is np.random.MT19937:
+        generator.seed(seed & 0xFFFFFFFF)
+    else:
+        generator.set_state(
+            np.random.RandomState(type(generator._bit_generator)(seed)).get_state(legacy=False)
+        )
 
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
-        self._latest: tuple[bytes | None, Any] = None, None
 
-    def seed(self, seed: int) -> None:
-        bits, self._latest = type(self._generator._bit_generator), (None, None)
-        if bits is np.random.MT19937:
-            self._generator.seed(seed & 0xFFFFFFFF)
-        else:
-            self._generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
-
-    def get_state(self) -> tuple[bytes | None, Any]:
-        bits = self._generator._bit_generator
-        if type(bits) is not np.random.MT19937:
-            return None, self._generator.get_state(legacy=False)
-        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        if words == self._latest[0] and not self._latest[1]["has_gauss"]:  # using that up moves no word
-            return self._latest
-        state = self._generator.get_state(legacy=False)
+def _legacy_state(generator: Any) -> Any:
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].tolist()  # which `set_state` reads twenty times as fast
-        return words, state
-
-    def set_state(self, state: tuple[bytes | None, Any]) -> None:
-        self._latest = state
-        self._generator.set_state(state[1])
+    return state

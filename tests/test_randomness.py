@@ -7,7 +7,6 @@ import pytest
 from numpy.random import random_sample as bound_numpy
 
 import shmloader as sl
-from shmloader.randomness import Dice
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
@@ -100,14 +99,14 @@ def test_generators_at_the_top_of_modules(scripts):
     """)
 
 
-def test_a_saved_state_follows_draws_that_only_use_up_a_spare_normal():
-    generator, alone = np.random.RandomState(1), np.random.RandomState(1)
-    die = Dice({"held": generator}).all()[0]
-    for count in [1, 0, 1, 0, 1, 1, 3, 0, 700, 1]:
-        assert generator.normal(size=count).tolist() == alone.normal(size=count).tolist()
-        state = die.get_state()
-        generator.seed(count)
-        die.set_state(state)
+def test_a_generator_that_seeds_itself_again_keeps_its_spare_normal():
+    def read():
+        for _ in range(100):
+            np.random.seed(0)
+            yield from (np.random.normal() for _ in range(2))
+
+    with sl.Loader(read, num_workers=0) as loader:
+        assert list(loader) == list(read())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

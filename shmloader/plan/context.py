@@ -16,7 +16,7 @@ from shmloader.plan.tasks import STRIKES, Task
 
 LAST_WINDOW = -1
 """Stands for a source's number in the window that batches are cut from."""
-_TASK_BYTES = 32 << 20
+_TASK_BYTES = 16 << 20
 
 
 class Context:

@@ -149,8 +149,9 @@ class Interleave(Stream):
             is_due = room > 0 and room + slack >= min(most, (share + 1) // 2)
             if is_due and not (horizon and position >= horizon > self._rows):
                 self._read(shard, min(room + slack, most), position)
-            elif room + slack >= 0 and shard in dry:
-                # A round waits for its last shard, and then for the plan. Meanwhile the next can begin.
+            elif room + slack >= 0 and shard in dry and (horizon or self._scheduler.runs_dry(shard.handle)):
+                # A round waits for its last shard, and then for the plan. Meanwhile the next can begin:
+                # all of it if its homes are taken anyway, and else one read at a time.
                 self._read(shard, min(share + slack, most), position)
         if is_placing:
             return  # a shard that has no turn yet could not be placed
@@ -173,11 +174,13 @@ class Interleave(Stream):
             if shard.first is not None and shard.read and not (checks and checks[0].start == 0):
                 checks = (Check(0, 1, shard.first), *checks)
         # At first, shards that share a worker go in step, in case one blocks it after a few samples.
-        goes_in_step = len(self._lanes) > self._scheduler.target and self._pace.tally.inputs < _FIRST_ROWS
-        if shard.read < shard.suspect_until or (goes_in_step and not self._scheduler.is_sampling):
+        if len(self._lanes) > self._scheduler.target and not self._scheduler.is_sampling:
+            so_far = int(self._pace.tally.inputs)
+            count = 1 if so_far < _FIRST_ROWS else min(count, 4 * so_far // len(self._lanes) + 1)
+        if shard.read < shard.suspect_until:
             count = 1
         if usual := self._usual_length():
-            count = min(count, 2 * usual + 64)  # or its slot would be mostly a hole
+            count = min(count, 2 * max(usual, shard.read) + 64)  # or its slot would be mostly a hole
         source, claim, lanes = self._outline.source, None, len(self._lanes)
         if self._placement and self._pace.large and position is not None:
             claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.large)
@@ -204,7 +207,7 @@ class Interleave(Stream):
         task = Task(
             order,
             self._pace,
-            min(count, usual or count),
+            min(count, max(usual, shard.read)) if usual else count,
             slot_bytes,
             homes=claim.slots if claim else (),
             in_caller=self._outline.in_caller,
@@ -234,7 +237,7 @@ class Interleave(Stream):
             if not alone and (shard.strikes or (task.order.count <= 256 and not task.shares_blame)):
                 shard.suspect_until, shard.strikes = task.order.start + task.order.count, 0
             else:
-                shard.strikes += 1
+                shard.strikes = task.strikes_after(shard.strikes)
             if not self._outline.replay:
                 self._fail_for_good(shard, task.crash)
             elif shard.strikes == STRIKES:

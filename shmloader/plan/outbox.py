@@ -105,7 +105,7 @@ class Outbox:
         if task.crash:
             if len(batches) > 1:
                 return [self._assemble(_Group(batches[i : i + 1])) for i in range(len(batches))]
-            entry.strikes += 1
+            entry.strikes = task.strikes_after(entry.strikes)
             where = f"while making batch {batches.bookmark.start['served'] + batches.first}, which begins"
             return [
                 deadly(task.crash, batches.rows.origin(0), where)

@@ -90,11 +90,8 @@ class _Tasked(Stream):
         if not self._jobs and self._input.drained:
             self._end(self._input.failure)
 
-    def _task_seconds(self) -> float:
-        return TASK_SECONDS
-
     def _good_size(self) -> int:
-        return self._pace.count(self._run.context.task_bytes(), self._task_seconds())
+        raise NotImplementedError
 
     def _most_inputs_ready(self) -> int:
         """Inputs may be much larger than outputs, or far more, so they get a limit of their own."""
@@ -102,7 +99,7 @@ class _Tasked(Stream):
         if self._input.ready:
             self._input_bytes = self._input.pieces[0].nbytes() // len(self._input.pieces[0])
         by_work = 4 * min(max(self._good_size(), 32), _MOST_INPUTS)
-        by_bytes = context.task_bytes() // max(self._input_bytes, 1)
+        by_bytes = 2 * context.task_bytes() // max(self._input_bytes, 1)
         return 1 << 20 if context.dry else context.scheduler.target * max(min(by_work, by_bytes), 3)
 
     def _emit_finished(self) -> None:
@@ -170,7 +167,7 @@ class _Tasked(Stream):
         if len(job.inputs) > 1 and (job.strikes or (len(job.inputs) <= 256 and not task.shares_blame)):
             job.suspect, job.strikes = True, 0
         else:
-            job.strikes += 1
+            job.strikes = task.strikes_after(job.strikes)
         if job.strikes == STRIKES:
             job.outputs = [Rows.of_failure(deadly(task.crash or "", job.inputs.origin(0), self.where))]
         return []
@@ -216,6 +213,11 @@ class Transformed(_Tasked):
         key, homes = self._run.key(self._source, "transform"), job.claim.homes if job.claim else None
         rows = job.inputs.for_worker()
         return Transform(self._source, rows, key, job.position, self._measure, homes, self._task_seconds())
+
+    def _good_size(self) -> int:
+        most_bytes = self._run.context.task_bytes()
+        by_inputs = max(most_bytes // max(self._input_bytes, 1), 1)
+        return min(self._pace.count(most_bytes, self._task_seconds()), by_inputs)
 
     def _task_seconds(self) -> float:
         """Planning takes CPU from functions that compute, so they get longer tasks if timeouts allow."""
@@ -263,6 +265,9 @@ class Loaded(_Tasked):
             pace.sample_bytes = int(outline.nbytes.sum() // outline.counts.sum())
         super().__init__(run, pace, False, open_input, position)
         self._outline, self._measure = outline, measure
+
+    def _good_size(self) -> int:
+        return self._pace.count(2 * self._run.context.task_bytes())  # most of its work is one copy
 
     def _order(self, job: _Job) -> Order:
         starts = job.inputs.refs & ROW_MASK

@@ -54,6 +54,10 @@ class Task:
     def is_short(self) -> bool:
         return self.pace.seconds is not None and self.pace.seconds < _BACKLOG_SECONDS
 
+    def strikes_after(self, strikes: int) -> int:
+        """Shared blame makes work report at once from then on, but never condemns it."""
+        return max(strikes, 1) if self.shares_blame else strikes + 1
+
     def may_wait_behind(self, others: "deque[Task]") -> bool:
         if not self.is_short or self.debt > others[0].debt + _BACKLOG_SECONDS:
             return False

@@ -38,6 +38,10 @@ class Arena:
                 self._map(starts, size)
         self.rewind()
 
+    @property
+    def room(self) -> int:
+        return self._slot.size - self.used
+
     def rewind(self) -> None:
         self.used = 0
         self._unused_homes: dict[int, tuple[int, Iterator[int]]] = {}
@@ -76,7 +80,7 @@ class Arena:
     def pack_in_pieces(self, table: Table, measure: Callable[[Table], Ints] | None) -> list[Output]:
         """One block if the slot has room, and else small ones, which are easier to store or to send."""
         nbytes = sum(column.nbytes() for column in table.columns if column.data is not self.memory)
-        if nbytes <= max(self._slot.size - self.used, _PIECE_BYTES):
+        if nbytes <= max(self.room, _PIECE_BYTES):
             return self.pack([table], measure)
         step = max(table.count * _PIECE_BYTES // nbytes, 1)
         table = replace(table, columns=[replace(c, starts=c.row_starts(), unit=1) for c in table.columns])

@@ -40,18 +40,22 @@ class Decoder:
         deadline = time.perf_counter() + TASK_SECONDS
         tables: list[Table] = []
         failures: list[Output] = []
-        nbytes = 0
+        nbytes, room = 0, arena.room
         for chunk, row, count in zip(
             *self._source(order.source).chunks_of(order.starts), order.counts, strict=True
         ):
-            result.consumed += 1
             if (table := self._kept.get((order.source, chunk))) is None:
                 try:
                     table = self._read(order.source, chunk, defer)
                 except Exception as error:
+                    result.consumed += 1
                     failures.append(Failure.of(error))
                     break
+                room -= table.nbytes() * count // table.count
+                if room < 0 and result.consumed:
+                    break  # the task was sized for smaller chunks
                 nbytes += _nbytes(table)
+            result.consumed += 1
             tables.append(table if count == table.count else table.take(slice(row, row + count)))
             if nbytes >= _IN_CACHE:
                 result.outputs += arena.pack(tables, measure, weigh=False)
@@ -92,4 +96,5 @@ def _in_source(schema: Schema, source: int) -> Schema:
 
 
 def _nbytes(table: Table) -> int:
+    """Without the columns that are still in their file."""
     return sum(len(column.data) for column in table.columns)

@@ -74,8 +74,8 @@ class Reader:
             failure = Failure.of(error, origin, f"in the generator {name_of(source.fn)}")
         with shard.lock if shard else contextlib.nullcontext():
             self._now = self._replaying = None
-            is_opening = shard and shard.seen() and not order.start
-            if shard and is_opening and source.replay and len(self._dice.all()) > known_dice:
+            has_sent_nothing = shard and shard.seen() and not shard.position
+            if shard and has_sent_nothing and source.replay and len(self._dice.all()) > known_dice:
                 shard.close()  # it imported torch, whose generator nobody had seeded
                 arena.rewind()
                 return self.read(order, arena)

@@ -20,7 +20,7 @@ from shmloader.sources.source import Step
 
 _WARM_BYTES, _WARM_SAMPLES = 512 << 10, 512
 _TRIAL_SAMPLES = 16
-_CHEAP_SECONDS = 0.004
+_CHEAP_SECONDS = 300e-6
 
 clock = time.perf_counter
 

@@ -113,3 +113,11 @@ def test_long_columns_are_shared_out_in_the_middle_of_a_chunk(tmp_path, compress
         with sl.Loader(path, partition=sl.Partition(rank, 3, even=False), num_workers=0) as loader:
             seen += loader
     assert exact(seen) == exact(samples)
+
+
+def test_large_chunks_after_many_small_ones_fit_a_small_ring(tmp_path):
+    data = np.arange(70_000, dtype=np.float32)[:, None].repeat(256, 1)
+    write(tmp_path / "a", data[:20_000], chunk_bytes=4096)
+    write(tmp_path / "b", data[20_000:])
+    with sl.Loader(tmp_path, batch_size=500, memory="32MiB", num_workers=1) as loader:
+        assert np.concatenate([batch[:, -1].copy() for batch in loader]).tolist() == list(range(70_000))

@@ -63,3 +63,17 @@ def test_torch_is_seeded_though_it_is_imported_inside_the_function(scripts):
         first, second = (list(sl.Loader(sl.from_generator(read, 2), num_workers=n)) for n in (1, 0))
         assert first == second and len(set(first)) == 10
     """)
+
+
+@needs("torch")
+def test_a_generator_that_imports_torch_after_some_samples_gives_each_once(scripts):
+    scripts.run("""
+        def read(shard):
+            for i in range(200):
+                if (shard, i) == (40, 3):
+                    import torch
+                yield 200 * shard + i
+
+        loader = sl.Loader(sl.from_generator(read, 48, interleave=4), num_workers=2, timeout=50)
+        assert sorted(loader) == list(range(9600))
+    """)

@@ -103,3 +103,10 @@ async def asynchronous():
 def test_mistakes(make, message):
     with pytest.raises(sl.LoaderError, match=message):
         make()
+
+
+def test_a_long_shard_among_short_ones_is_read_in_long_stretches():
+    source = sl.from_generator(lambda shard: range(100_000 if shard == 200 else 1), 201)
+    with sl.Loader(source, batch_size=1000, num_workers=1) as loader:
+        assert sum(map(len, loader)) == 100_200
+        assert loader._cursor.feed.ask().stages["generator", 0].tasks < 1200
