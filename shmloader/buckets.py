@@ -9,7 +9,7 @@ import numpy as np
 from shmloader import checks
 from shmloader.arrays import Ints, bounds_of
 from shmloader.errors import ConfigError
-from shmloader.plan.cuts import BucketRule, Cut, by_bucket, by_length, even_sizes, waiting_rows
+from shmloader.plan.cuts import BucketRule, Cut, by_bucket, by_length, even_sizes
 from shmloader.sources.identity import digest_of
 
 
@@ -121,7 +121,7 @@ def _cut(rule: BucketRule, lengths: Ints, edges: list[int], batch_size: int | No
         return rule.by_tokens(lengths, edges, batch_size)
     if rule.is_fixed:
         full, left = by_bucket(lengths, 0, edges, rule.batch_sizes(edges, batch_size))
-        return Cut(np.r_[full.order, waiting_rows(lengths, edges, left)], np.r_[full.sizes, left[left > 0]])
+        return Cut(np.r_[full.order, left.order], np.r_[full.sizes, left.sizes[left.sizes > 0]])
     count = len(lengths)
     kept = count - count % batch_size
     return Cut(np.r_[by_length(lengths[:kept]), kept:count], even_sizes(count, batch_size))

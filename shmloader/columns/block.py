@@ -20,7 +20,7 @@ import xxhash
 from shmloader.arrays import Bytes, Ints, bounds_of, round_up
 from shmloader.columns import pickling
 from shmloader.columns.capture import table_of
-from shmloader.columns.column import LARGE_ROW, Column, gather
+from shmloader.columns.column import LARGE_ROW, Column
 from shmloader.columns.table import Schema, Table
 
 _LEAD, _PER_COLUMN, _IN_RING = 3, 4, -1
@@ -123,8 +123,9 @@ def _pick_alike(ring: Bytes, memory: Bytes, addresses: Ints, blocks: Ints, rows:
             record = record[blocks] + rows * (
                 1 + leaf.ndim if is_all_ragged else (each_row * (1 + leaf.ndim))[blocks]
             )
-            gather(memory, record << 3, records := np.empty((len(rows), 1 + leaf.ndim), np.int64))
-            starts, shapes = bases[blocks] + records[:, 0], np.ascontiguousarray(records[:, 1:])
+            starts, shapes = bases[blocks] + words.take(record), np.empty((len(rows), leaf.ndim), np.int64)
+            for axis in range(leaf.ndim):  # twice as fast as one gather of whole records
+                shapes[:, axis] = words[1 + axis :].take(record)
             starts = starts if is_all_ragged else starts + rows * stride[blocks]
         else:
             size, bases = int(stride.max()), bases + words[record]

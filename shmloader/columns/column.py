@@ -164,14 +164,18 @@ def gather(data: Bytes, starts: Ints, out: Array) -> None:
         for at, start in zip(range(0, out.nbytes, width), starts.tolist(), strict=True):
             target[at : at + width] = source[start : start + width]
         return
-    line = _line_of(width)
-    windows = np.ndarray(len(data) - width + 1, line, data, 0, (1,))
-    lines = np.ndarray(len(starts), line, out)
+    windows = windows_of(data, width)
+    lines = np.ndarray(len(starts), windows.dtype, out)
     if out.nbytes <= _IN_CACHE:
         lines[...] = windows[starts]
         return
     for piece in _pieces(len(starts), width):
         lines[piece] = windows[starts[piece]]
+
+
+def windows_of(data: Bytes, width: int) -> Array:
+    """An item of `width` bytes from each byte on, so that indexing it copies whole rows."""
+    return np.ndarray(len(data) - width + 1, _line_of(width), data, 0, (1,))
 
 
 @cache

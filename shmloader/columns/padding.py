@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import Array, Bytes, Ints, round_up
-from shmloader.columns.column import LARGE_ROW, Column, gather
+from shmloader.columns.column import LARGE_ROW, Column, gather, windows_of
 from shmloader.columns.tree import Names, describe
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
 Rule = Pad | Ragged
 Allocate = Callable[[int], Bytes]
+_RISING, _FALLING = np.array([[0, 255], [255, 0]], np.uint8).repeat(LARGE_ROW, 1)
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,10 @@ class Padder:
         if column.starts is None and not left and len(column.data) < LARGE_ROW * column.count:
             self._column.data = np.concatenate([column.data, np.empty(LARGE_ROW, np.uint8)])  # see `fill`
         self._value, self._left = value, left
-        self._short_lengths = column.shapes()[:, :1].astype(np.int16)  # used only for rows that are not large
-        is_zero = value.itemsize in (1, 2, 4, 8) and not any(value.tobytes())
-        self._zero_bits = np.dtype(f"u{value.itemsize}") if is_zero else None
+        self._is_zero = not any(value.tobytes())
+        self._sizes = column.sizes()
         # Where each row touches the side of the batch that is not padded.
-        self._edges = self._column.row_starts() + column.sizes() if left else self._column.row_starts()
+        self._edges = self._column.row_starts() + self._sizes if left else self._column.row_starts()
         room = int(self._edges.min()) if left else len(self._column.data) - int(self._edges.max())
         self._widest = min(room, LARGE_ROW - 1)
 
@@ -119,14 +119,18 @@ class Padder:
             return
         # Copy a whole width from where each row lies, and overwrite what came along with it.
         starts = self._edges[rows] - width if self._left else self._edges[rows]
-        gather(self._column.data, starts, out)
-        if low[0] < (length := out.shape[1]):
-            tail = (out[:, ::-1] if self._left else out)[:, low[0] :]
-            is_real = np.arange(low[0], length, dtype=np.int16) < self._short_lengths[rows]
-            if self._zero_bits is not None and is_flat:
-                np.multiply(bits := tail.view(self._zero_bits), is_real, bits)  # thrice as fast as a mask
-            else:
-                tail[~is_real] = self._value
+        if low[0] == out.shape[1]:
+            gather(self._column.data, starts, out)
+            return
+        # Each row's mask of bytes is a stretch of one ramp.
+        sizes = self._sizes[rows]
+        ramp, places = (_RISING, sizes + (LARGE_ROW - width)) if self._left else (_FALLING, LARGE_ROW - sizes)
+        real = windows_of(ramp, width)[places].view(np.uint8)
+        copied = windows_of(self._column.data, width)[starts].view(np.uint8)
+        copied &= real
+        if not self._is_zero:
+            copied |= ~real & np.full(out.shape, self._value).reshape(-1).view(np.uint8)
+        np.ndarray(len(copied), np.uint8, out)[...] = copied
 
     def _fill_row(self, target: Array, row: Array) -> None:
         if not self._left and row.shape[1:] == target.shape[1:]:

@@ -208,10 +208,10 @@ class Batcher:
             cut = Cut(by_length(_lengths(rows)), even_sizes(len(rows), shape.rows))
         else:
             fresh, rows = rows, concat([waiting.rows, rows]) if waiting.rows else rows
-            cut, left = by_bucket(
+            cut, (left_rows, left) = by_bucket(
                 _lengths(rows), len(rows) - len(fresh), edges, rule.batch_sizes(edges, shape.rows)
             )
-            waiting.rows = fresh[waiting_rows(_lengths(fresh), edges, left)].compact()
+            waiting.rows = rows[left_rows].compact()
             waiting.state = (
                 {"rows": position, "left": left.tolist(), "again": len(fresh)} if left.any() else {}
             )

@@ -90,8 +90,8 @@ def by_length(keys: Ints) -> Ints:
     return np.argsort(keys.astype(np.uint16) if small else keys, kind="stable")  # 16 bits get a radix sort
 
 
-def by_bucket(lengths: Ints, waited: int, edges: list[int], sizes: Ints) -> tuple[Cut, Ints]:
-    """Full batches of each bucket, and how many of each bucket's last rows are left to wait.
+def by_bucket(lengths: Ints, waited: int, edges: list[int], sizes: Ints) -> tuple[Cut, Cut]:
+    """Full batches of each bucket, and each bucket's last rows, which are left to wait.
 
     The first `waited` rows are left from the window before and may not wait again. Where a bucket
     cannot make a batch of them, they go into mixed batches that the nearest buckets fill up.
@@ -110,11 +110,15 @@ def by_bucket(lengths: Ints, waited: int, edges: list[int], sizes: Ints) -> tupl
     own = [grouped[a:b] for a, b in zip(starts[:-1] + mixed, starts[1:] - left, strict=True)]
     pooled = [grouped[a : a + count] for a, count in zip(starts, mixed, strict=False)]
     batch_sizes = np.concatenate([np.repeat(sizes, batches), even_sizes(int(mixed.sum()), base)])
-    return Cut(np.concatenate(own + pooled), batch_sizes), left
+    return Cut(np.concatenate(own + pooled), batch_sizes), Cut(_last_rows(grouped, starts[1:], left), left)
 
 
 def waiting_rows(lengths: Ints, edges: list[int], left: Ints) -> Ints:
     """The last `left[i]` rows of each bucket i, bucket by bucket."""
     buckets = bucket_of(lengths, edges)
     grouped, ends = by_length(buckets), np.bincount(buckets, minlength=len(left)).cumsum()
+    return _last_rows(grouped, ends, left)
+
+
+def _last_rows(grouped: Ints, ends: Ints, left: Ints) -> Ints:
     return np.concatenate([grouped[end - count : end] for end, count in zip(ends, left, strict=True)])

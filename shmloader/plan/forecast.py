@@ -25,11 +25,11 @@ class Forecast:
             order = self._orders[start] = permutation(key, count)
         return order if len(order) == count else order[order < count]
 
-    def prepare(self, ready: int) -> None:
+    def prepare(self, ready: int, are_alike: bool) -> None:
         """Draw a large window's order while the workers are busy, and not once they wait for it."""
         if self.size and 2 * ready > self.size > LARGE_WINDOW and self.start not in self._orders:
             count = self._count(self.start)
-            spare = 0 if self.start % self.size == 0 else count // 64  # if earlier windows had other sizes
+            spare = 0 if are_alike else count // 64  # rows of many sizes make windows of many counts
             if count > ready:
                 self.order(self.start, (count + spare) * self._reuse)
 

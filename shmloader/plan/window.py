@@ -56,8 +56,8 @@ class Window(Stream):
                 self._run.context.pass_sizes[self._rule.source] = self._start
                 self._end(self._input.failure)
             elif self._goal(want) <= goal:
-                if self._rule.permute:
-                    self._forecast.prepare(self._input.ready)
+                if self._rule.permute and (ready := self._input.ready):
+                    self._forecast.prepare(ready, not self._rule.most_bytes or self._totals[-1] % ready == 0)
                 break
 
     def _goal(self, want: int) -> int:
