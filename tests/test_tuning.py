@@ -40,7 +40,7 @@ def test_the_search_finds_the_fewest_workers_that_are_close_to_the_best(cores, e
 
 
 def test_the_search_strides_when_trials_are_slow_and_keeps_to_the_memory():
-    assert searched(lambda count: count, 2, trials=5).best == 64
+    assert searched(lambda count: count, 2, trials=5).best == 128
     assert searched(lambda count: count, 2, worker_bytes=50).trials[-1].workers == 10
 
 

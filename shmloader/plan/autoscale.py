@@ -55,7 +55,7 @@ def enough_for(need: float) -> int:
 
 def most_workers(cores: int) -> int:
     """Even for work that only waits. Each takes a process, and one of the coordinator's descriptors."""
-    return max(64, 4 * cores)
+    return max(128, 4 * cores)
 
 
 def useful_workers(work: Tally, cores: int, leniency: float = 1.0) -> int:

@@ -64,11 +64,11 @@ def changes(counts):
 @pytest.mark.parametrize("wait", [0, 0.003, 0.01, 0.03, 0.1, 1])
 def test_it_reaches_the_best_rate_and_stays(cores, wait):
     world = World(cpu=0.01, wait=wait, cores=cores)
-    best = world.capacity(max(64, 4 * cores))
+    best = world.capacity(max(128, 4 * cores))
     for seed in SEEDS:
         (counts,) = simulate((world, 120), seed=seed)
         assert world.capacity(min(after(5, counts))) >= 0.9 * best
-        assert max(counts) <= max(64, 4 * cores)
+        assert max(counts) <= max(128, 4 * cores)
         assert changes(after(10, counts)) <= 6
 
 
@@ -89,7 +89,7 @@ def test_a_slow_caller_gets_its_need_and_at_most_one_more(cores, need):
 
 def test_it_follows_work_that_changes_its_kind():
     computes, waits, paced = World(cpu=0.02), World(wait=0.16), World(wait=0.16, step=0.025)
-    worlds, ends = [computes, waits, computes, paced, waits, paced], [4, 64, 4, 7, 64, 7]
+    worlds, ends = [computes, waits, computes, paced, waits, paced], [4, 128, 4, 7, 128, 7]
     for seed in SEEDS:
         history = simulate(*((world, 10) for world in worlds), seed=seed)
         assert [set(after(6, counts)) for counts in history] == [{end} for end in ends]
@@ -101,7 +101,7 @@ def test_growth_that_does_not_help_is_taken_back_and_tried_ever_more_rarely():
         assert max(limited) == 16
         assert limited.count(8) > 0.98 * len(limited)
         assert changes(after(5, limited)) <= 4
-        assert freed[-1] == 64
+        assert freed[-1] == 128
 
 
 def test_it_settles_where_the_need_is_more_than_the_timings_show():

@@ -117,7 +117,7 @@ def test_workers_that_stay_only_for_their_shards_do_not_hide_a_shortage():
     assert (simulation.workers, simulation.plan.scheduler.target) == (16, CORES)
     simulation.costs[Transform] = (0.0005, 0.2)
     simulation.run(8)
-    assert simulation.workers == 64
+    assert simulation.workers == 128
 
 
 def test_endless_shards_that_compute_share_the_cores_evenly():
@@ -154,7 +154,7 @@ def test_a_map_that_changes_its_kind():
     assert simulation.workers == CORES
     simulation.costs[Transform] = (0.0005, 0.2)
     simulation.run(7)
-    assert simulation.workers == 64
+    assert simulation.workers == 128
     simulation.costs[Transform] = (0.01, 0)
     simulation.run(6)
     assert simulation.workers == CORES
@@ -183,7 +183,7 @@ def test_short_shards_for_a_slow_caller_settle():
 def test_waits_of_seconds_do_not_take_minutes_to_learn():
     simulation = Simulation(mapped(), transform=(0.001, 2))
     simulation.run(20)
-    assert simulation.workers == 64
+    assert simulation.workers == 128
 
 
 @pytest.mark.parametrize("source", [mapped(), endless(16)], ids=["map", "shards"])
