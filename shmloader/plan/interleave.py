@@ -233,8 +233,7 @@ class Interleave(Stream):
         shard.task = None
         if task.crash:
             shard.began = True
-            alone = task.order.count == 1
-            if not alone and (shard.strikes or (task.order.count <= 256 and not task.shares_blame)):
+            if task.is_to_be_taken_apart(task.order.count, shard.strikes):
                 shard.suspect_until, shard.strikes = task.order.start + task.order.count, 0
             else:
                 shard.strikes = task.strikes_after(shard.strikes)

@@ -164,7 +164,7 @@ class _Tasked(Stream):
         job.task = job.claim = None
         if result:
             return rest
-        if len(job.inputs) > 1 and (job.strikes or (len(job.inputs) <= 256 and not task.shares_blame)):
+        if task.is_to_be_taken_apart(len(job.inputs), job.strikes):
             job.suspect, job.strikes = True, 0
         else:
             job.strikes = task.strikes_after(job.strikes)

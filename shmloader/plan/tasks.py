@@ -6,19 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shmloader.finalizing import Finalized
-from shmloader.plan.orders import (
-    TASK_SECONDS,
-    Draw,
-    Order,
-    Read,
-    Result,
-)
+from shmloader.plan.orders import TASK_SECONDS, Draw, Order, Read, Result
 from shmloader.plan.pace import Pace
 from shmloader.plan.slots import Slot
 
 STRIKES = 3
 """Work that kills this many workers in a row is given up."""
 _BACKLOG_SECONDS = TASK_SECONDS / 4
+_FEW_INPUTS = 256
 
 
 @dataclass(eq=False)
@@ -53,6 +48,10 @@ class Task:
     @property
     def is_short(self) -> bool:
         return self.pace.seconds is not None and self.pace.seconds < _BACKLOG_SECONDS
+
+    def is_to_be_taken_apart(self, count: int, strikes: int) -> bool:
+        """After a crash: whether to do its inputs one at a time, to find one that kills its worker."""
+        return count > 1 and (strikes > 0 or (count <= _FEW_INPUTS and not self.shares_blame))
 
     def strikes_after(self, strikes: int) -> int:
         """Shared blame makes work report at once from then on, but never condemns it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, address_of
+from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
 from shmloader.columns.batches import large_leaves
 from shmloader.columns.block import Layout
 from shmloader.columns.capture import Misfit
@@ -113,17 +113,14 @@ class Arena:
     def _homes_for(self, leaf: int) -> tuple[int, Iterator[int]]:
         field, size, addresses = len(self._unused_homes), 0, []
         if self._homes and field < len(self._homes.row_bytes):
-            size, addresses = (
-                self._homes.row_bytes[field],
-                self._homes.addresses[:, field].tolist(),
-            )
+            size, addresses = self._homes.row_bytes[field], self._homes.addresses[:, field].tolist()
         return self._unused_homes.setdefault(leaf, (size, iter(addresses)))
 
     def _reserve(self, size: int) -> int | None:
         (address, room), used = self._slot, self.used
         if used + size > room or not room:
             return None
-        self.used = used + size + -size % ALIGNMENT
+        self.used = used + round_up(size)
         if self.used > self._mapped:
             end = min(self.used + _PIECE_BYTES, room)
             self._map(address + self._mapped, end - self._mapped)
