@@ -75,8 +75,8 @@ def _narrow(value: Any) -> Any:
 class Courier:
     """Sends each batch to a device, and the one after it too if that has arrived, to overlap the step."""
 
-    def __init__(self, send: Callable[[Any], Transfer], sends_ahead: bool) -> None:
-        self._send, self._sends_ahead = send, sends_ahead
+    def __init__(self, send: Callable[[Any], Transfer]) -> None:
+        self._send = send
         self._ahead: tuple[Any, Transfer] | None = None
 
     def bring(self, batch: Any) -> Any:
@@ -85,13 +85,13 @@ class Courier:
 
     def hand_out(self, batch: Any, cursor: Cursor) -> Any:
         arrived, self._ahead = self.bring(batch), None
-        if self._sends_ahead and (feed := cursor.feed):
+        if feed := cursor.feed:
             with contextlib.suppress(Exception):  # it comes again, in its own batch's turn
                 if (feed.hand or feed.fill(1, wait=False)) and (following := feed.hand[0][0]) is not None:
                     self._ahead = following, self._send(following)
         return arrived
 
-    def forget(self) -> None:
+    def close(self) -> None:
         self._ahead = None
 
 
@@ -116,9 +116,11 @@ class DeviceLoader(Loader):
         return self._courier.bring(batch) if self._courier else batch
 
     def close(self) -> None:
-        if self._courier:
-            self._courier.forget()
-        super().close()
+        try:
+            if self._courier:
+                self._courier.close()
+        finally:
+            super().close()
 
     def _before_loop(self) -> None:
         """For subclasses: a loop is about to begin."""

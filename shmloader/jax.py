@@ -35,7 +35,7 @@ class JaxLoader(DeviceLoader):
     def __init__(self, source: Any, *, sharding: Any = None, **options: Any) -> None:
         super().__init__(source, **options)
         self.sharding = sharding
-        self._courier = Courier(_Sender(sharding, self._cursor.recipe), sends_ahead=True)
+        self._courier = Courier(_Sender(sharding, self._cursor.recipe))
 
 
 class _Sender:

@@ -1,20 +1,19 @@
 """A loader of PyTorch tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
 from shmloader import checks
 from shmloader.columns import tensors
 from shmloader.columns.stack import Stacked
+from shmloader.devices import courier_to
 from shmloader.errors import ConfigError
-from shmloader.handover import Courier, DeviceLoader, Transfer, narrow_run, replace_leaves
+from shmloader.handover import DeviceLoader, narrow_run, replace_leaves
 from shmloader.sources import Source
 from shmloader.sources.indexed import InSequence
 from shmloader.sources.pytorch import from_iterable_dataset
@@ -22,7 +21,6 @@ from shmloader.sources.pytorch import from_iterable_dataset
 __all__ = ["TorchLoader", "from_iterable_dataset"]
 
 _SHARED_DTYPES = frozenset("?bhilqBHILefdFD")
-_MOVED_WHOLE = (PackedSequence,)  # its `batch_sizes` must stay on the CPU
 
 
 class TorchLoader(DeviceLoader):
@@ -49,8 +47,7 @@ class TorchLoader(DeviceLoader):
         super().__init__(source, **options)
         if self.device.type != "cpu":
             self._shown["device"] = device
-            send = _CudaCopier(self.device) if self.device.type == "cuda" else partial(_send, self.device)
-            self._courier = Courier(send, sends_ahead=True)
+            self._courier = courier_to(self.device, self._cursor)
 
     def _converter(self) -> Callable[[Iterable[Any]], Iterable[Any]]:
         return _convert_run
@@ -156,63 +153,3 @@ def _checked_device(option: Any) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ConfigError(f"device is {str(device)!r}, but PyTorch finds {count} CUDA devices")
     return device
-
-
-def _moved(device: torch.device, value: Any) -> Any:
-    """Also for objects that move their own tensors, such as graphs."""
-    return value.to(device) if callable(getattr(type(value), "to", None)) else value
-
-
-def _send(device: torch.device, batch: Any) -> Transfer:
-    return partial(replace_leaves, partial(_moved, device), batch, _MOVED_WHOLE)
-
-
-class _CudaCopier:
-    """Copies batches on a thread and a stream of its own.
-
-    The thread holds a batch, and so its slot, until the batch is in PyTorch's pinned memory, whose allocator
-    in turn keeps each block until the copy from it has ended. The ring itself is not pinned: its pages come
-    and go, and CUDA would go on reading the old ones.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._thread: ThreadPoolExecutor | None = None
-        self._stream: Any = None
-
-    def __call__(self, batch: Any) -> Transfer:
-        if self._thread is None:  # only now, since a launcher may have chosen the current device meanwhile
-            self._stream = torch.cuda.Stream(self._device)
-            self._device, self._thread = self._stream.device, ThreadPoolExecutor(1, "shmloader copier")
-        copying = self._thread.submit(self._copy, batch)
-        return lambda: self._receive(*copying.result())
-
-    def _copy(self, batch: Any) -> tuple[Any, Any]:
-        torch.cuda.set_device(self._device)  # for this thread, which would otherwise make a context on GPU 0
-        with torch.cuda.stream(self._stream):
-            return replace_leaves(self._copy_tensor, batch, _MOVED_WHOLE), self._stream.record_event()
-
-    def _copy_tensor(self, value: Any) -> Any:
-        if not tensors.is_plain_tensor(value):
-            return value
-        # NumPy copies on one thread, where `pin_memory()` would start a team of them.
-        pinned = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
-        np.copyto(_bytes_of(pinned), _bytes_of(value))
-        return pinned.to(self._device, non_blocking=True)
-
-    def _receive(self, batch: Any, copied: Any) -> Any:
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(copied)
-
-        def adopt(value: Any) -> Any:
-            if not (tensors.is_dense_tensor(value) and value.device == self._device):
-                return _moved(self._device, value)
-            value.record_stream(stream)  # or the next copy could get its memory while the step still reads it
-            return value
-
-        return replace_leaves(adopt, batch, _MOVED_WHOLE)
-
-
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()

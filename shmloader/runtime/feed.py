@@ -73,7 +73,7 @@ class Feed:
         """Whether an interrupt struck in the middle of something, so that only a new feed can go on."""
         self._link: Link | None = link
         self._job, self._settings, self._convert = job, settings, convert
-        self._leases = Leases(link.ring)
+        self.ring, self._leases = link.ring, Leases(link.ring)
         self._executor = Executor(job, NoDice(), np.empty(0, np.uint8))
         self._inbox: deque[Any] = deque()
         self._chores: deque[Work] = deque()

@@ -22,9 +22,9 @@ from shmloader.checks import format_bytes
 from shmloader.errors import ConfigError
 from shmloader.finalizing import Finalized, Living
 from shmloader.plan.messages import Lease
-from shmloader.runtime.system import anonymous_file, libc
+from shmloader.runtime.system import anonymous_file, checked, libc
 
-_READ_WRITE, _MAP_FIXED = mmap.PROT_READ | mmap.PROT_WRITE, 0x10
+_READ_WRITE, _MAP_FIXED, _MREMAP_MAYMOVE = mmap.PROT_READ | mmap.PROT_WRITE, 0x10, 1
 
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -56,6 +56,18 @@ class Mapping(Finalized):
     def view(self, start: int, size: int) -> Bytes:
         """A new array. Every view of it keeps it alive, because its own base is not an array."""
         return np.asarray(_Window(self, self._address + start, size))
+
+    def alias(self, start: int, size: int) -> Bytes:
+        """The same pages, as far as the ring has them, at an address of their own. Only Linux can do this."""
+        size, remap = min(size, self.size - start), libc.mremap
+        remap.restype, remap.argtypes = ctypes.c_ssize_t, [*[ctypes.c_size_t] * 3, ctypes.c_int]
+        address = checked(remap(self._address + start, 0, size, _MREMAP_MAYMOVE))
+        window = _Window(self, address, size)
+        window.on_drop = partial(libc.munmap, address, size)
+        return np.asarray(window)
+
+    def offset_of(self, address: int) -> int | None:
+        return address - self._address if 0 <= address - self._address < self.size else None
 
     def whole(self) -> Bytes:
         """For a worker, whose user code may keep any part of it. So the mapping is never shortened."""

@@ -19,7 +19,7 @@ IS_LINUX = sys.platform == "linux"
 def anonymous_file(name: str) -> int:
     """A file in memory. It has no name to leak, and does not count against /dev/shm."""
     if IS_LINUX:
-        return _checked(libc.memfd_create(f"shmloader-{name}".encode(), _MFD_CLOEXEC))
+        return checked(libc.memfd_create(f"shmloader-{name}".encode(), _MFD_CLOEXEC))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -28,10 +28,10 @@ def own_pidfd() -> int:
     """A descriptor that becomes readable when this process ends."""
     if not IS_LINUX:
         raise OSError("this system has no pidfd")
-    return _checked(libc.syscall(_PIDFD_OPEN, os.getpid(), 0))
+    return checked(libc.syscall(_PIDFD_OPEN, os.getpid(), 0))
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
     """These go through libc because some builds of Python, such as conda-forge's, leave them out of `os`."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

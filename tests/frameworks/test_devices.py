@@ -1,11 +1,13 @@
 """TorchLoader's `device`. The "meta" device takes the same path as a GPU, apart from the copy itself."""
 
+import gc
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-import shmloader as sl
 from shmloader.torch import TorchLoader
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -68,15 +70,96 @@ def test_all_tensors_of_a_collate_result_move(device):
     assert rest["deep"][0].dtype == torch.bfloat16
 
 
-@needs_gpu
-def test_values_are_right_when_the_gpu_lags_and_slots_are_reused():
-    source = sl.from_generator(lambda: (np.full(500_000, i, np.float32) for i in range(400)))
+def numbered(size, count=400):
+    return lambda: (np.full(size, i, np.float32) for i in range(count))
+
+
+def extremes_of_a_lagging_gpu(batches):
     extremes = []
-    with TorchLoader(source, batch_size=4, device="cuda", memory="128MiB") as loader:
+    for batch in batches:
+        torch.cuda._sleep(5_000_000)
+        extremes.append(torch.stack(batch.aminmax(dim=1)))
+    return torch.cat(extremes, dim=1).tolist()
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("size", "memory"), [(1000, "1MiB"), (10_000, "4MiB"), (3_000_001, "999MB")])
+def test_values_are_right_when_the_gpu_lags_and_slots_are_reused(size, memory, workers):
+    options = {"batch_size": 4, "memory": memory, "num_workers": workers}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats().get("active_bytes.all.current", 0)
+    with TorchLoader(numbered(size), device="cuda", **options) as loader:
+        assert extremes_of_a_lagging_gpu(loader) == [list(range(400))] * 2
+    assert torch.cuda.memory_stats()["active_bytes.all.peak"] - before < 6 * 16 * size + (1 << 20)
+
+
+@needs_gpu
+def test_each_step_may_have_a_stream_of_its_own():
+    streams, sums = [torch.cuda.Stream() for _ in range(3)], []
+    with TorchLoader(numbered(100_000, 200), batch_size=1, device="cuda", memory="16MiB") as loader:
+        batches = iter(loader)
+        for i in range(200):
+            with torch.cuda.stream(streams[i % 3]):
+                batch = next(batches)
+                torch.cuda._sleep(3_000_000 * (i % 4))
+                sums.append(batch.double().mean())
+    torch.cuda.synchronize()
+    assert torch.stack(sums).tolist() == list(range(200))
+
+
+@needs_gpu
+def test_a_driver_that_refuses_to_pin_costs_only_a_copy(monkeypatch):
+    register = torch.cuda.cudart().cudaHostRegister
+    monkeypatch.setattr(
+        torch.cuda.cudart(), "cudaHostRegister", lambda at, size, _: register(at, size, 0xFFF0)
+    )
+    with TorchLoader(numbered(100_000, 40), batch_size=4, device="cuda", num_workers=1) as loader:
+        assert extremes_of_a_lagging_gpu(loader) == [list(range(40))] * 2
+
+
+@needs_gpu
+def test_a_cuda_graph_can_be_captured_between_batches():
+    def rising():
+        return (np.full(i * 500_000, i, np.float32) for i in range(1, 9))
+
+    total = torch.zeros((), device="cuda")
+    with TorchLoader(rising, batch_size=1, device="cuda", num_workers=1) as loader:
         for batch in loader:
-            torch.cuda._sleep(5_000_000)
-            extremes.append(torch.stack(batch.aminmax(dim=1)))
-    assert torch.cat(extremes, dim=1).tolist() == [list(range(400))] * 2
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                for _ in range(300):
+                    total += batch[0, -1]
+            graph.replay()
+    assert total.item() == 300 * sum(range(1, 9))
+
+
+@needs_gpu
+@pytest.mark.parametrize("closes", [True, False])
+def test_pinned_memory_is_given_back(closes):
+    def aliases():
+        return Path("/proc/self/maps").read_text().count("shmloader-ring")
+
+    gc.collect()
+    before = aliases()
+    for workers in (1, 0):  # a second ring may come to lie where the first did
+        loader = TorchLoader(numbered(1_000_000, 40), batch_size=4, device="cuda", num_workers=workers)
+        assert extremes_of_a_lagging_gpu(loader) == [list(range(40))] * 2
+        assert aliases() > before + 1
+        if closes:
+            loader.close()
+            assert aliases() <= before + 1
+        del loader
+        gc.collect()
+        assert aliases() == before
+
+
+@needs_gpu
+def test_a_batch_sent_ahead_in_inference_mode_can_be_trained_on():
+    with TorchLoader(np.ones((3, 100_000), np.float32), batch_size=1, device="cuda", num_workers=0) as loader:
+        batches = iter(loader)
+        with torch.inference_mode():
+            next(batches)
+        assert not next(batches).is_inference()
 
 
 @needs_gpu

@@ -9,6 +9,8 @@ import pytest
 from support.processes import coordinator, ring_bytes
 
 import shmloader as sl
+from shmloader.arrays import address_of
+from shmloader.runtime.ring import Mapping, create_ring
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 RING = 4 << 20
@@ -33,6 +35,15 @@ def test_what_is_kept_stays_right_through_ten_rings_and_after_close(keep, worker
     gc.collect()
     assert (np.concatenate(kept) == np.arange(1000)[:, None]).all()
     kept[0][:] = kept[-1][:] = -1
+
+
+def test_an_alias_shows_the_same_pages_and_ends_with_the_ring():
+    with open(create_ring(RING + 100), "rb") as file:
+        ring = Mapping(file.fileno())
+    view, alias = ring.view(RING, 100), ring.alias(RING, RING)
+    view[:] = np.arange(100)
+    assert alias.tolist() == list(range(100))
+    assert (ring.offset_of(address_of(view)), ring.offset_of(address_of(alias))) == (RING, None)
 
 
 def test_kept_labels_pin_no_images():
