@@ -15,6 +15,7 @@ from shmloader.chunks.schemas import encode_schema
 from shmloader.chunks.values import OBJECTS
 from shmloader.columns.batches import table_of_batch
 from shmloader.columns.capture import Capture
+from shmloader.columns.column import LARGE_ROW
 from shmloader.columns.table import Table
 from shmloader.errors import ConfigError, SampleError
 
@@ -40,6 +41,9 @@ class _Arena:
 
     def clear(self) -> None:
         self.memory, self._used = self._own, 0
+
+    def takes(self, nbytes: int, leaf: int) -> bool:
+        return nbytes >= LARGE_ROW
 
     def put(self, array: Array, leaf: int) -> int:
         start = round_up(self._used)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shmloader.columns import tensors
-from shmloader.columns.capture import Store, table_of
-from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.capture import table_of
+from shmloader.columns.column import Column
 from shmloader.columns.leaves import Arrays, Leaf, Numbers, Objects, Tensors
 from shmloader.columns.table import Schema, Table
 from shmloader.columns.tree import ROOT, Names, Node, Tree, child_names, describe, open_container
@@ -40,27 +40,6 @@ def table_of_batch(batch: Any, objects: Objects | None = None) -> Table | None:
         return None
     tree = tree_of(batch)
     return Table(Schema(tree, tuple(leaves)), count, columns)
-
-
-def large_leaves(table: Table) -> list[int]:
-    fields = enumerate(zip(table.schema.leaves, table.columns, strict=True))
-    return [
-        i
-        for i, (leaf, column) in fields
-        if isinstance(leaf, Arrays) and (column.row_bytes() or 0) >= LARGE_ROW
-    ]
-
-
-def copied(table: Table, store: Store | None) -> Table:
-    """The table in memory of its own. Large rows go straight to the store, which may raise `Misfit`."""
-    direct, columns = large_leaves(table) if store else [], []
-    for i, column in enumerate(table.columns):
-        if store and i in direct:
-            starts = np.array([store.put(row, i) for row in column.arrays()])
-            columns.append(Column(column.dtype, column.count, column.shape, store.memory, starts))
-        else:
-            columns.append(column.copy())
-    return Table(table.schema, table.count, columns, table.weights)
 
 
 def batch_length(batch: Any) -> int:

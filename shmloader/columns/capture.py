@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shmloader.arrays import Array, Bytes
-from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.column import Column
 from shmloader.columns.leaves import Arrays, Leaf, Objects, leaf_of
 from shmloader.columns.loops import DONE, Style, compile_loop
 from shmloader.columns.table import Schema, Table
@@ -30,6 +30,9 @@ class Store(Protocol):
     """Memory that large arrays are written to directly, which saves them a copy."""
 
     memory: Bytes
+
+    def takes(self, nbytes: int, leaf: int) -> bool:
+        """Whether arrays of this size are worth a call each."""
 
     def put(self, array: Array, leaf: int) -> int:
         """Copy the array and return where it starts, or raise `Misfit`."""
@@ -122,9 +125,8 @@ class Capture:
         own, values = _schema_of(sample, self._objects)
         if self._schema is None:
             arrays = (i for i, leaf in enumerate(own.leaves) if isinstance(leaf, Arrays))
-            self._reshape(
-                own, Style(frozenset(i for i in arrays if self._store and values[i].nbytes >= LARGE_ROW))
-            )
+            direct = (i for i in arrays if self._store and self._store.takes(values[i].nbytes, i))
+            self._reshape(own, Style(frozenset(direct)))
         elif (merged := _merge(self._schema, own, self._objects)) != self._schema:
             self._reshape(merged, Style(strided=True))
         assert self._schema is not None

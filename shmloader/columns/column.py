@@ -13,6 +13,8 @@ from shmloader.arrays import Array, Bytes, Ints, bounds_of, bytes_of, ints_of, v
 
 LARGE_ROW = 16 << 10
 """From this many bytes a row, copies matter more than Python calls."""
+WIDE_ROW = 2 << 10
+"""From this many, a copy of a row costs more than planning where it should lie."""
 _IN_CACHE = 256 << 10
 
 
@@ -171,6 +173,16 @@ def gather(data: Bytes, starts: Ints, out: Array) -> None:
         return
     for piece in _pieces(len(starts), width):
         lines[piece] = windows[starts[piece]]
+
+
+def scatter(rows: Bytes, starts: Ints, data: Bytes) -> None:
+    """The reverse of `gather`, for rows that lie end to end."""
+    width = len(rows) // len(starts)
+    if width >= LARGE_ROW:
+        for row, start in zip(rows.reshape(-1, width), starts.tolist(), strict=True):
+            data[start : start + width] = row
+    else:
+        windows_of(data, width)[starts] = rows.view(_line_of(width))
 
 
 def windows_of(data: Bytes, width: int) -> Array:

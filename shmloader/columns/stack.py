@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, pairwise, repeat
+from itertools import compress, groupby, pairwise, repeat
 from math import prod
 from operator import add, mul, sub
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, bounds_of, bytes_of, view_as
-from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.column import LARGE_ROW, WIDE_ROW, Column
 from shmloader.columns.leaves import Lists, Objects
 from shmloader.columns.padding import Allocate, Padder, Padding, covers, fill_value, padded_shape
 from shmloader.columns.regular import Field, regularize
@@ -19,6 +19,8 @@ from shmloader.columns.table import Table
 from shmloader.columns.tree import Tree, builder, graft, leaf_names
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
+
+_LEASE_BYTES = 8 << 20
 
 
 @dataclass
@@ -55,15 +57,15 @@ class Stacked:
 
 @dataclass
 class _Pieces:
-    """Arrays of several shapes in one buffer."""
+    """Arrays of several shapes, of which many share a buffer."""
 
-    data: Bytes
+    buffers: list[Bytes]
     dtype: np.dtype[Any]
     shapes: list[tuple[int, ...]]
     starts: list[int]
 
     def __iter__(self) -> Iterator[Array]:
-        return map(np.ndarray, self.shapes, repeat(self.dtype), repeat(self.data), self.starts)
+        return map(np.ndarray, self.shapes, repeat(self.dtype), self.buffers, self.starts)
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Stacker:
     padding: Padding
     allocate: Allocate
     borrow: bool = False
-    """Whether a batch may be a view of large rows that already lie side by side."""
+    """Whether a batch may be a view of wide rows that already lie side by side."""
 
     def stack(self, table: Table, bounds: list[int]) -> list[Stacked]:
         """The batches whose rows lie between `bounds`, which run from 0 to the table's end."""
@@ -168,27 +170,34 @@ class Stacker:
     def _gathered(self, column: Column, bounds: list[int], counts: list[int]) -> Iterable[Array]:
         assert isinstance(column.shape, tuple)
         size = column.row_bytes() or 0
-        if size >= LARGE_ROW:
-            return self._large(column, size, bounds)
+        shapes = [(count, *column.shape) for count in counts]
+        if size >= WIDE_ROW:
+            return self._wide(column, size, bounds, shapes)
         data = self.allocate(size * column.count)
         column.copy_to(data)
         if counts.count(counts[0]) == len(counts):
             return view_as(data, column.dtype, (len(counts), counts[0], *column.shape))
-        return _Pieces(
-            data, column.dtype, [(n, *column.shape) for n in counts], [a * size for a in bounds[:-1]]
-        )
+        return _Pieces([data] * len(counts), column.dtype, shapes, [a * size for a in bounds[:-1]])
 
-    def _large(self, column: Column, size: int, bounds: list[int]) -> list[Array]:
-        """Each batch has a buffer of its own, and so a lease."""
-        starts = column.row_starts().tolist() if self.borrow and len(column.data) else []
-        batches = []
-        for a, b in pairwise(bounds):
-            if starts and starts[a:b] == list(range(starts[a], starts[a] + (b - a) * size, size)):
+    def _wide(self, column: Column, size: int, bounds: list[int], shapes: list[tuple[int, ...]]) -> _Pieces:
+        """A few batches at a time have a buffer of their own, and so a lease."""
+        starts = column.row_starts() if self.borrow and len(column.data) else None
+        stretches = [None] * len(shapes) if starts is None else _stretches(starts, size, bounds)
+        keys = [
+            -1 - a * size // _LEASE_BYTES if at is None else at
+            for at, a in zip(stretches, bounds, strict=False)
+        ]
+        pieces = _Pieces([], column.dtype, shapes, [])
+        for key, run in groupby(keys):
+            first, count = len(pieces.starts), len(list(run))
+            a, b = bounds[first], bounds[first + count]
+            if starts is not None and key >= 0:
                 data = column.data[starts[a] : starts[a] + (b - a) * size]
             else:
                 column.take(slice(a, b)).copy_to(data := self.allocate((b - a) * size))
-            batches.append(view_as(data, column.dtype, (b - a, *column.shape)))
-        return batches
+            pieces.buffers += [data] * count
+            pieces.starts += [(bound - a) * size for bound in bounds[first : first + count]]
+        return pieces
 
     def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], counts: list[int]) -> _Pieces:
         column = span.column.resident()
@@ -196,11 +205,19 @@ class Stacker:
         full = list(map(add, zip(counts), shapes))
         sizes = np.fromiter(map(prod, full), np.int64) * column.dtype.itemsize
         starts = bounds_of(sizes + -sizes % ALIGNMENT).tolist()
-        pieces = _Pieces(self.allocate(starts.pop()), column.dtype, full, starts)
+        pieces = _Pieces([self.allocate(starts.pop())] * len(full), column.dtype, full, starts)
         padder = Padder(column, value, pad.side == "left")
         for out, low, start in zip(pieces, span.low, span.bounds, strict=False):
             padder.fill(out, start, low)
         return pieces
+
+
+def _stretches(starts: Ints, size: int, bounds: list[int]) -> Sequence[int | None]:
+    """For each batch, the number of the stretch of adjacent rows that holds it, if that is worth a lease."""
+    edges = np.concatenate([[0], np.flatnonzero(np.diff(starts) != size) + 1, [len(starts)]])
+    numbers = edges.searchsorted(bounds[:-1], "right") - 1
+    is_held = (edges[numbers + 1] >= bounds[1:]) & (np.diff(edges)[numbers] * size >= LARGE_ROW)
+    return [number if held else None for number, held in zip(numbers.tolist(), is_held.tolist(), strict=True)]
 
 
 def _needs_a_look(leaf: Any, column: Column) -> bool:

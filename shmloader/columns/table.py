@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmloader.arrays import Ints
-from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.column import LARGE_ROW, WIDE_ROW, Column
 from shmloader.columns.leaves import Arrays, Leaf
 from shmloader.columns.tree import Tree, builder, leaf_names, walk
 from shmloader.errors import SampleError
+
+Wide = tuple[tuple[int, int], ...]
+"""The number and the row size of each column of wide arrays of one shape."""
 
 
 class Schema(NamedTuple):
@@ -39,6 +42,11 @@ class Table:
         """The bytes of every sample, if they are known to be alike."""
         sizes = [size for column in self.columns if (size := column.row_bytes()) is not None]
         return sum(sizes) if self.weights is None and len(sizes) == len(self.columns) else None
+
+    def wide_columns(self) -> Wide:
+        fields = enumerate(zip(self.schema.leaves, self.columns, strict=True))
+        sizes = {i: column.row_bytes() or 0 for i, (leaf, column) in fields if isinstance(leaf, Arrays)}
+        return tuple((i, size) for i, size in sizes.items() if size >= WIDE_ROW)
 
     def sizes(self) -> Ints:
         """The bytes of each sample."""

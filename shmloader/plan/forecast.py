@@ -1,5 +1,7 @@
 """The order of each window, which is known before its rows are."""
 
+import numpy as np
+
 from shmloader.arrays import Ints
 from shmloader.plan.context import Pass
 from shmloader.plan.draws import permutation
@@ -33,20 +35,27 @@ class Forecast:
             if count > ready:
                 self.order(self.start, (count + spare) * self._reuse)
 
-    def horizon(self) -> int | None:
-        return None if self.size is None else self.start + self.size
+    def start_of(self, position: int) -> int:
+        assert self.size is not None
+        return position - (position - self.start) % self.size
 
     def destinations(self, positions: Ints) -> Ints:
-        """Only of those in one window: a block that spanned two would keep both in memory."""
-        if self.size is None:
-            return positions[:0]
-        start = int(positions[0] - (positions[0] - self.start) % self.size)
-        if (count := self._count(start)) <= 0:
-            return positions[:0]
+        """Of rising positions, as far as they can be foreseen."""
+        parts = [positions[:0]]
+        while self.size and len(positions):
+            start = self.start_of(int(positions[0]))
+            if not (inside := int(positions.searchsorted(start + (count := self._count(start))))):
+                break
+            parts.append(self._inverse(start, count)[positions[:inside] - start])
+            positions = positions[inside:]
+        return np.concatenate(parts)
+
+    def _inverse(self, start: int, count: int) -> Ints:
         if (start, count) not in self._inverses:
             self._inverses = {key: inverse for key, inverse in self._inverses.items() if key[0] >= self.start}
-            self._inverses[start, count] = start + self.order(start, count).argsort()
-        return self._inverses[start, count][positions[positions < start + count] - start]
+            inverse = self._inverses[start, count] = np.empty(count, np.int64)
+            inverse[self.order(start, count)] = np.arange(start, start + count)
+        return self._inverses[start, count]
 
     def _count(self, start: int) -> int:
         assert self.size is not None

@@ -76,6 +76,7 @@ class Stretches(_Counted):
             mine = mine[permutation(run.order_key(outline.source), len(mine))]
         starts = outline.bounds[chunks[mine]] + cut[mine] - bounds[mine]
         self._all = Rows(Shelf([Block(indices_of=outline.source)]), starts, np.diff(cut)[mine])
+        self.samples_before = bounds_of(self._all.each_size())
         super().__init__(len(mine), position)
 
     def _rows(self, positions: Ints) -> Rows:

@@ -135,8 +135,9 @@ class Interleave(Stream):
         places: Iterable[tuple[int, _Shard]] = enumerate(self._lanes)
         if not context.shape.ordered:
             places = ((0, shard) for shard in self._lanes)  # any shard may supply all that is missing
-        is_placing = self._placement and self._pace.large
-        horizon = self._placement.horizon() if self._placement and is_placing and context.slack else None
+        placement, wide = self._placement, self._pace.wide
+        is_placing = placement and placement.suits(wide)
+        horizon = placement.horizon(wide) if placement and is_placing and context.slack else None
         if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
             lanes_part = -(-context.window_samples // lanes) + 1
             most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
@@ -182,8 +183,8 @@ class Interleave(Stream):
         if usual := self._usual_length():
             count = min(count, 2 * max(usual, shard.read) + 64)  # or its slot would be mostly a hole
         source, claim, lanes = self._outline.source, None, len(self._lanes)
-        if self._placement and self._pace.large and position is not None:
-            claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.large)
+        if self._placement and self._placement.suits(self._pace.wide) and position is not None:
+            claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.wide)
             if claim:  # and if the last pass ended there, one more, to find the shard's end
                 last_size = self._run.context.pass_sizes.get(LAST_WINDOW, 0)
                 count = min(count, len(claim) + (0 < last_size <= position + len(claim) * lanes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmloader.arrays import Ints
+from shmloader.columns.table import Wide
 from shmloader.plan.failure import Failure
 
 ROW_BITS = 40
@@ -36,11 +37,8 @@ class Check(NamedTuple):
     digest: int
 
 
-class Homes(NamedTuple):
-    """For each sample to come, the address of each large field in the batch that it is likely to be in."""
-
-    row_bytes: tuple[int, ...]
-    addresses: Ints
+Homes = dict[tuple[int, int], Ints]
+"""By a wide column's number and row size: each sample's address in the batch that it is likely to be in."""
 
 
 @dataclass(slots=True)
@@ -76,6 +74,7 @@ class Load:
     starts: list[int]
     counts: list[int]
     measure: bool
+    homes: Homes | None
 
 
 @dataclass(slots=True)
@@ -132,8 +131,7 @@ class Packed:
     place: Span | bytes
     sizes: Ints | int
     lengths: Ints | None
-    large: tuple[int, ...] = ()
-    """The row size of each large field of one shape."""
+    wide: Wide = ()
     digest: int | None = None
     inputs: int = 0
     """For `Load`: how many stretches it holds."""

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from shmloader.columns.table import Wide
 from shmloader.plan.orders import TASK_SECONDS, Packed, Parcel, Result, Span
 
 Stage = tuple[str, int]
 """A kind of work, and the source that it is done for."""
 ASSEMBLY: Stage = ("assemble", -1)
 _WIDEST_MARGIN = 0.25
+_RECORD_BYTES = 64
+"""About what a block needs to say where a row lies."""
 _SCRAP_SECONDS, _SCRAP_BYTES = 0.002, 256 << 10
 
 
@@ -79,7 +82,9 @@ class Pace:
     margin: Margin = field(default_factory=Margin)
     outputs: float = 1.0
     sample_bytes: int = 0
-    large: tuple[int, ...] = ()
+    wide: Wide = ()
+    beside_homes: float = 0.0
+    """What is left of `nbytes` for the slot if the wide fields have homes."""
     resident: int = 0
     """The size of a worker that does this work."""
     tally: Tally = field(default_factory=Tally)
@@ -95,7 +100,7 @@ class Pace:
         return max(1, int(min(seconds / self.seconds, most_bytes / max(self.nbytes, 1))))
 
     def slot_bytes(self, count: int, placed: bool = False) -> int:
-        each = self.nbytes - placed * sum(self.large)
+        each = self.beside_homes if placed else self.nbytes
         margin = Margin() if placed else self.margin  # which says little of what is left for the slot
         return margin.added_to(max(each, 64) * (count + 1)) + 4096
 
@@ -114,7 +119,10 @@ class Pace:
         is_scrap = self._is_scrap(result)
         kept = self.nbytes if is_scrap else 0.8 * self.nbytes
         self.seconds = self.seconds if is_scrap else max(result.seconds / result.consumed, 1e-9)
-        each = nbytes / result.consumed + placed * sum(self.large)
+        wide = sum(block.count * size for block in blocks for _, size in block.wide)
+        each = (nbytes + placed * wide) / result.consumed
+        beside_homes = nbytes if placed else nbytes - wide + _RECORD_BYTES * done.outputs
+        self.beside_homes = max(beside_homes / result.consumed, self.beside_homes * (1 if is_scrap else 0.8))
         if not is_scrap:
             self.margin.note(self.nbytes, each)
         self.nbytes = max(each, kept)
@@ -122,7 +130,7 @@ class Pace:
         if blocks:
             sizes = blocks[-1].sizes
             self.sample_bytes = sizes if isinstance(sizes, int) else int(sizes.mean())
-            self.large = blocks[-1].large
+            self.wide = blocks[-1].wide
 
     def _is_scrap(self, result: Result) -> bool:
         """A scrap of a task shows what any task costs, and little of what its inputs do.

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from shmloader.plan.context import LAST_WINDOW, Context, Pass
-from shmloader.plan.indexed import Indices, Sampled, Stretches
+from shmloader.plan.indexed import Indices, Sampled
 from shmloader.plan.interleave import Interleave
 from shmloader.plan.mix import Mix
 from shmloader.plan.outline import Arrays, Chunks, Indexed, Items, Mapped, Mixed, Outline, Shards
@@ -56,12 +56,14 @@ def open_pass(context: Context, outline: Outline, epoch: int, position: Position
     run, shape, settings = Pass(context, epoch), context.shape, context.settings
     serves_once = shape.reuse == 1 and not shape.starved
     placeable = serves_once and not shape.buckets and settings.stacks and shape.ordered
-    placement = Placement(context.slots, shape.rows, rows_before) if placeable else None
+    placement = Placement(context, rows_before) if placeable else None
     late = late_transform(outline, settings) is not None
     stored = outline.parent if late and isinstance(outline, Mapped) else outline
     measure = shape.buckets is not None and outline.known_lengths() is None
+    rows: Opener
     if isinstance(stored, Chunks):
-        rows = _loaded(run, stored, measure)
+        # Unshuffled rows lie side by side as they are read.
+        rows = partial(Loaded, run, stored, measure, placement if shape.shuffle else None)
     elif isinstance(stored, Indexed) and (late or (isinstance(stored, Arrays) and not measure)):
         rows = _indices(run, stored)
     else:
@@ -107,7 +109,7 @@ def _samples(
             Mix, run, outline, [chain(run, child, measure, None, share) for child in outline.children]
         )
     if isinstance(outline, Chunks):
-        rows = _loaded(run, outline, measure)
+        rows: Opener = partial(Loaded, run, outline, measure, None)
         rule = _window_rule(run, outline.source, STORED_WINDOW_SAMPLES, window_bytes)
         return partial(Window, run, rule, None, rows) if run.context.shape.shuffle else rows
     before = outline.parent if isinstance(outline, Mapped) else outline
@@ -129,7 +131,3 @@ def _endless(run: Pass, outline: Outline, measure: bool, placement: None, window
 
 def _indices(run: Pass, outline: Indexed) -> Opener:
     return partial(Sampled if isinstance(outline, Items) and outline.sampled else Indices, run, outline)
-
-
-def _loaded(run: Pass, outline: Chunks, measure: bool) -> Opener:
-    return partial(Loaded, run, outline, measure, partial(Stretches, run, outline))

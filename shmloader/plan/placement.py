@@ -1,4 +1,4 @@
-"""Have large samples written straight to their place in a batch, which saves a copy.
+"""Have wide samples written straight to their place in a batch, which saves a copy.
 
 A window's permutation is known before its samples exist, so each one's batch and row can be foreseen.
 It is only a guess about where rows lie: if it proves wrong, because a shard ends or a sample fails,
@@ -6,18 +6,24 @@ the batch is gathered like any other.
 """
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
-from shmloader.arrays import Ints, round_up
+from shmloader.arrays import ALIGNMENT, Array, Ints, round_up
+from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.table import Wide
+from shmloader.plan.context import Context
+from shmloader.plan.forecast import Forecast
 from shmloader.plan.orders import Homes
-from shmloader.plan.slots import Slot, Slots
+from shmloader.plan.rows import Rows, Shelf
+from shmloader.plan.settings import WINDOW_BYTES
+from shmloader.plan.slots import Slot
 
-_MOST_CLAIMED = 1 << 17
-"""An endless pass starts afresh now and then, at the price of one window that is gathered."""
+_HOME_BYTES = 4 << 20
+_MOST_SEATS = 1 << 23
+"""A long pass starts afresh now and then, at the price of one window that is gathered."""
 
 
 @dataclass
@@ -26,47 +32,104 @@ class Claim:
 
     homes: Homes
     slots: list[Slot]
-    seats: list[int]
-    claimed: set[int]
+    slot_of: Ints
+    seats: Ints
+    taken: Array
+    in_window: int
+    """How many of the samples are in the window of the first."""
 
     def __len__(self) -> int:
         return len(self.seats)
 
     def keep(self, count: int) -> None:
         """Give up all but the first so many places."""
-        self.claimed.difference_update(self.seats[count:])
+        self.taken[self.seats[count:]] = False
+
+    def by_window(self, rows: Rows, first: int) -> list[Rows]:
+        """The rows of one block, from place `first` on, cut so that no window holds another's homes."""
+        if self.in_window >= len(self):
+            return [rows]
+        block, cut, parts = rows.block(0), min(max(self.in_window - first, 0), len(rows)), []
+        own = [slot for slot in block.slots if slot not in self.slots]
+        for start, end in ((0, cut), (cut, len(rows))):
+            homes = [self.slots[i] for i in np.unique(self.slot_of[first + start : first + end]).tolist()]
+            parts.append(replace(rows[start:end], shelf=Shelf([replace(block, slots=own + homes)])))
+        return parts
 
 
 class Placement:
-    """A batch's *home* holds its large fields. It lasts as long as the rows and tasks that refer to it."""
+    """A *home* holds the wide fields of a few batches, for as long as rows or tasks refer to it."""
 
-    def __init__(self, slots: Slots, batch_rows: int, rows_before: int) -> None:
-        self.destinations: Callable[[Ints], Ints] = lambda positions: positions
-        """Where the first of some rows will be in the stream that is cut into batches."""
-        self.horizon: Callable[[], int | None] = lambda: None
-        """The end of the window that is filling. To write past it would take another window's memory."""
-        self._slots, self._batch_rows, self._rows_before = slots, batch_rows, rows_before
-        self._row_bytes: tuple[int, ...] = ()
+    def __init__(self, context: Context, rows_before: int) -> None:
+        self.forecast: Forecast | None = None
+        """That of the window which the rows pass on their way to their batches."""
+        self._slots, self._batch_rows, self._rows_before = context.slots, context.shape.rows, rows_before
+        # A sample that is handed out by itself has a lease of its own, which would pin all of its home.
+        self._home_bytes = min(_HOME_BYTES, context.settings.memory // 256) * bool(context.shape.batch_size)
+        self._wide: Wide = ()
         self._homes: dict[int, weakref.ref[Slot]] = {}
-        self._claimed: set[int] = set()
+        self._first_seat, self._taken = 0, np.zeros(0, bool)
 
-    def claim(self, positions: Ints, row_bytes: tuple[int, ...]) -> Claim | None:
-        if row_bytes != self._row_bytes or len(self._claimed) > _MOST_CLAIMED:
-            self._row_bytes, self._homes, self._claimed = row_bytes, {}, set()
-        destinations = self.destinations(positions) + self._rows_before
-        seats = destinations.tolist()
-        if not seats or not self._claimed.isdisjoint(seats):
+    def suits(self, wide: Wide) -> bool:
+        return bool(wide) and self._home_rows(wide) * _row_bytes(wide) >= LARGE_ROW
+
+    def horizon(self, wide: Wide, position: int | None = None) -> int | None:
+        """The end of a position's window, or of the one that is filling, if windows are large.
+
+        To write past it takes all of another window's memory.
+        """
+        forecast = self.forecast
+        if not (forecast and forecast.size) or forecast.size * _row_bytes(wide) < WINDOW_BYTES / 3:
             return None
-        fields = [0, *accumulate(round_up(size * self._batch_rows) for size in row_bytes)]
-        batches, rows = np.divmod(destinations, self._batch_rows)
-        numbers, slots = sorted(set(batches.tolist())), []
-        for batch in numbers:
-            if (slot := self._homes[batch]() if batch in self._homes else None) is None:
+        return forecast.start_of(forecast.start if position is None else position) + forecast.size
+
+    def claim(self, positions: Ints, wide: Wide, in_one_window: bool = True) -> Claim | None:
+        """By default only in one large window: a block that spanned two would keep both in memory."""
+        if not self.suits(wide):
+            return None
+        horizon = self.horizon(wide, int(positions[0]))
+        in_window = len(positions) if horizon is None else int(positions.searchsorted(horizon))
+        positions = positions[:in_window] if in_one_window else positions
+        destinations = (
+            self.forecast.destinations(positions) if self.forecast else positions
+        ) + self._rows_before
+        if (seats := self._free_seats(destinations, wide)) is None:
+            return None
+        home_rows = self._home_rows(wide)
+        # With a gap after each field, no run of rows goes on into another home, and so no lease.
+        fields = [0, *accumulate(round_up(size * home_rows) + ALIGNMENT for _, size in wide)]
+        numbers, rows = np.divmod(destinations, home_rows)
+        counts = np.bincount(numbers := numbers - (lowest := int(numbers.min())))
+        slots = []
+        for number in (np.flatnonzero(counts) + lowest).tolist():
+            if (slot := self._homes[number]() if number in self._homes else None) is None:
                 if (slot := self._slots.allocate(fields[-1])) is None:
                     return None
-                self._homes[batch] = weakref.ref(slot)
+                self._homes[number] = weakref.ref(slot)
             slots.append(slot)
-        self._claimed.update(seats)
-        bases = np.array([slot.address for slot in slots])[np.searchsorted(numbers, batches)]
-        addresses = bases[:, None] + fields[:-1] + rows[:, None] * row_bytes
-        return Claim(Homes(row_bytes, addresses), slots, seats, self._claimed)
+        self._taken[seats] = True
+        slot_of = (np.cumsum(counts > 0) - 1)[numbers]
+        bases = np.array([slot.address for slot in slots])[slot_of]
+        homes = {
+            (leaf, size): bases + at + rows * size for (leaf, size), at in zip(wide, fields, strict=False)
+        }
+        return Claim(homes, slots, slot_of, seats, self._taken, in_window)
+
+    def _home_rows(self, wide: Wide) -> int:
+        return max(self._home_bytes // (self._batch_rows * _row_bytes(wide)), 1) * self._batch_rows
+
+    def _free_seats(self, destinations: Ints, wide: Wide) -> Ints | None:
+        """Where they are in `_taken`, unless another task has one of them."""
+        if not len(destinations):
+            return None
+        first, last = int(destinations.min()), int(destinations.max())
+        has_many_homes = len(self._homes) > _MOST_SEATS >> 6
+        if wide != self._wide or last - self._first_seat >= _MOST_SEATS or has_many_homes:
+            self._wide, self._homes = wide, {}
+            self._first_seat, self._taken = max(last - _MOST_SEATS // 2, 0), np.zeros(_MOST_SEATS, bool)
+        seats = destinations - self._first_seat
+        return None if first < self._first_seat or self._taken[seats].any() else seats
+
+
+def _row_bytes(wide: Wide) -> int:
+    return sum(size for _, size in wide)

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from shmloader.arrays import Ints
 from shmloader.errors import ConfigError
-from shmloader.plan.context import Pass, deadly
+from shmloader.plan.context import LAST_WINDOW, Pass, deadly
 from shmloader.plan.failure import Failure
+from shmloader.plan.indexed import Stretches
 from shmloader.plan.orders import ROW_MASK, TASK_SECONDS, Load, Order, Packed, Result, Transform
 from shmloader.plan.outline import Chunks, Indexed, Mapped, Mixed, Outline, Shards
 from shmloader.plan.pace import Pace
@@ -75,6 +77,10 @@ class _Tasked(Stream):
     def _foreseen(self, inputs: Rows) -> Rows:
         """The outputs, as far as a dry run needs them."""
         return inputs
+
+    def _places(self, inputs: Rows) -> int:
+        """How many of a claim's they take."""
+        return len(inputs)
 
     def _advance(self, want: int) -> None:
         self._jobs = [each for job in self._jobs for each in (job, *self._collect(job))]
@@ -160,7 +166,7 @@ class _Tasked(Stream):
         rest = job.split(result.consumed) if result else []
         job.outputs = self._rows_of(job, task, result) if result else None
         if job.claim:
-            job.claim.keep(result.consumed if result else 0)
+            job.claim.keep(self._places(job.inputs) if result else 0)
         job.task = job.claim = None
         if result:
             return rest
@@ -204,9 +210,9 @@ class Transformed(_Tasked):
             self._end(Failure.of(ConfigError(f"{reason}. If some will, filter inside the generator.")))
 
     def _order(self, job: _Job) -> Order:
-        if self._placement and self._pace.large:
+        if self._placement and self._pace.wide:
             positions = job.position + np.arange(len(job.inputs))
-            job.claim = self._placement.claim(positions, self._pace.large)
+            job.claim = self._placement.claim(positions, self._pace.wide)
             if job.claim:
                 after = self._jobs.index(job) + 1
                 self._jobs[after:after] = job.split(len(job.claim))
@@ -257,21 +263,32 @@ class Loaded(_Tasked):
     where = "while decoding"
 
     def __init__(
-        self, run: Pass, outline: Chunks, measure: bool, open_input: Opener, position: Position
+        self, run: Pass, outline: Chunks, measure: bool, placement: Placement | None, position: Position
     ) -> None:
         pace = run.context.paces["decode", outline.source]
         if pace.seconds is None and len(outline.counts):
             pace.outputs, pace.nbytes = float(outline.counts.mean()), float(outline.nbytes.max())
             pace.sample_bytes = int(outline.nbytes.sum() // outline.counts.sum())
-        super().__init__(run, pace, False, open_input, position)
-        self._outline, self._measure = outline, measure
+        super().__init__(run, pace, False, partial(Stretches, run, outline), position)
+        self._outline, self._measure, self._placement = outline, measure, placement
+        self._samples_before = cast(Stretches, self._input).samples_before
+        if placement:
+            run.context.pass_sizes[LAST_WINDOW] = int(self._samples_before[-1])
 
     def _good_size(self) -> int:
         return self._pace.count(2 * self._run.context.task_bytes())  # most of its work is one copy
 
     def _order(self, job: _Job) -> Order:
-        starts = job.inputs.refs & ROW_MASK
-        return Load(self._outline.source, starts.tolist(), job.inputs.each_size().tolist(), self._measure)
+        if self._placement and self._pace.wide:
+            positions = np.arange(*self._samples_before[[job.position, job.position + len(job.inputs)]])
+            job.claim = self._placement.claim(positions, self._pace.wide, in_one_window=False)
+        starts, counts = (job.inputs.refs & ROW_MASK).tolist(), job.inputs.each_size().tolist()
+        return Load(
+            self._outline.source, starts, counts, self._measure, job.claim.homes if job.claim else None
+        )
+
+    def _places(self, inputs: Rows) -> int:
+        return int(inputs.each_size().sum())
 
     def _foreseen(self, inputs: Rows) -> Rows:
         return Rows.of_block(Block(), inputs.nbytes(), self._sizes(inputs), self._lengths(inputs))
@@ -290,7 +307,8 @@ class Loaded(_Tasked):
                 origins = Origins(self._outline.source, None, starts, counts)
                 output.sizes = self._sizes(inputs)
                 output.lengths = output.lengths if self._measure else self._lengths(inputs)
-                made.append(self._run.context.rows_of(output, task, origins))
+                rows = self._run.context.rows_of(output, task, origins)
+                made += job.claim.by_window(rows, sum(map(len, made))) if job.claim else [rows]
             elif isinstance(output, Failure):
                 made.append(Rows.of_failure(output))
         return made

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from shmloader.checks import format_bytes
-from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.column import WIDE_ROW
 from shmloader.errors import ConfigError
 from shmloader.plan.context import Pass
 from shmloader.plan.failure import Failure
@@ -40,7 +40,7 @@ class Window(Stream):
         size = rule.most_rows if rule.most_bytes is None else None
         self._forecast = Forecast(run, rule.source, rule.reuse, self._start, size)
         if placement and rule.permute:
-            placement.destinations, placement.horizon = self._forecast.destinations, self._forecast.horizon
+            placement.forecast = self._forecast
         self._input = open_input(before)
 
     def _advance(self, want: int) -> None:
@@ -114,7 +114,7 @@ class Window(Stream):
         if count > LARGE_WINDOW:  # the mean will do from here on, and need not be permuted
             mean = sum(piece.nbytes() for piece in pieces) // count
             pieces = [replace(piece, sizes=mean) for piece in pieces]
-        elif self._input.ready and self._input.pieces[0].nbytes() >= LARGE_ROW * len(self._input.pieces[0]):
+        elif self._input.ready and self._input.pieces[0].nbytes() >= WIDE_ROW * len(self._input.pieces[0]):
             self._input.pieces[0] = self._input.pieces[0].compact()  # or it would keep this window's blocks
         rows = concat(pieces)
         if rule.permute:

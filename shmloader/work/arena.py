@@ -1,19 +1,18 @@
-"""The memory that one task may write: its slot, and the homes of its large rows."""
+"""The memory that one task may write: its slot, and the homes of its wide rows."""
 
 import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
-from shmloader.columns.batches import large_leaves
 from shmloader.columns.block import Layout
 from shmloader.columns.capture import Misfit
-from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.column import LARGE_ROW, Column, scatter
 from shmloader.columns.pickling import Pickler
 from shmloader.columns.table import Table
 from shmloader.errors import LoaderError
@@ -22,20 +21,29 @@ from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
 
 _PIECE_BYTES = 1 << 20
 _MAPPED_TOGETHER = 32 << 10
+_WORTH_A_CALL = 4 << 10
+"""Smaller rows go home faster all at once, although that takes another copy."""
+_NO_HOMES = np.empty(0, np.int64)
 
 
 class SlotTooSmall(Exception):
     """The task is to be done again with a larger slot."""
 
 
+class _Field(NamedTuple):
+    shape: tuple[int, ...]
+    rows: Array
+    """A row of that shape from each byte of the ring on, which is the cheapest thing to assign to."""
+    homes: Iterator[int]
+
+
 class Arena:
     def __init__(self, memory: Bytes, slot: Span, homes: Homes | None = None) -> None:
-        self.memory, self._slot, self._homes = memory, slot, homes
+        self.memory, self._slot, self._all_homes = memory, slot, homes or {}
         self.may_ask_for_more = False
         self._mapped = _MAPPED_TOGETHER
-        if homes:
-            for starts, size in zip(homes.addresses.T, homes.row_bytes, strict=True):
-                self._map(starts, size)
+        for (_, size), starts in self._all_homes.items():
+            self._map(starts, size)
         self.rewind()
 
     @property
@@ -44,7 +52,9 @@ class Arena:
 
     def rewind(self) -> None:
         self.used = 0
-        self._unused_homes: dict[int, tuple[int, Iterator[int]]] = {}
+        self._homes = dict(self._all_homes)
+        """Those that are not yet written, nor with a field."""
+        self._fields: dict[int, _Field] = {}
 
     def allocate(self, size: int) -> Bytes:
         """Bytes in the slot, or in private memory if it is full."""
@@ -53,14 +63,37 @@ class Arena:
             raise SlotTooSmall
         return np.empty(size, np.uint8) if start is None else self.memory[start : start + size]
 
+    def takes(self, nbytes: int, leaf: int) -> bool:
+        return nbytes >= LARGE_ROW or (nbytes >= _WORTH_A_CALL and (leaf, nbytes) in self._homes)
+
     def put(self, array: Array, leaf: int) -> int:
-        """Copy a large row to the next home for its field, or else into the slot."""
-        size, homes = self._unused_homes.get(leaf) or self._homes_for(leaf)
-        start = next(homes, None)
-        if (start is None or size != array.nbytes) and (start := self._reserve(array.nbytes)) is None:
+        """Copy a row to the next home for its field, or else into the slot."""
+        shape, rows, homes = self._fields.get(leaf) or self._field_like(array, leaf)
+        if (start := next(homes, None)) is not None and array.shape == shape:
+            rows[start] = array
+            return start
+        if (start := self._reserve(array.nbytes)) is None:
             raise Misfit
         np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
         return start
+
+    def place(self, table: Table, *, in_slot: bool = False) -> Table:
+        """The table with its wide columns in their next homes. With `in_slot`, any without go there."""
+        if not (self._homes or in_slot):
+            return table
+        columns, own = list(table.columns), {key: homes[: table.count] for key, homes in self._homes.items()}
+        self._homes = {key: homes[table.count :] for key, homes in self._homes.items()}
+        for leaf, size in table.wide_columns():
+            column, starts = columns[leaf], own.get((leaf, size), _NO_HOMES)
+            if column.data is self.memory or not (len(starts) or in_slot):
+                continue
+            if rest := size * (table.count - len(starts)):
+                if (start := self._reserve(rest)) is None:
+                    continue
+                starts = np.concatenate([starts, np.arange(start, start + rest, size)])
+            scatter(column.packed(), starts, self.memory)
+            columns[leaf] = Column(column.dtype, column.count, column.shape, self.memory, starts)
+        return Table(table.schema, table.count, columns, table.weights)
 
     def pack(
         self,
@@ -79,6 +112,7 @@ class Arena:
 
     def pack_in_pieces(self, table: Table, measure: Callable[[Table], Ints] | None) -> list[Output]:
         """One block if the slot has room, and else small ones, which are easier to store or to send."""
+        table = self.place(table)
         nbytes = sum(column.nbytes() for column in table.columns if column.data is not self.memory)
         if nbytes <= max(self.room, _PIECE_BYTES):
             return self.pack([table], measure)
@@ -105,16 +139,18 @@ class Arena:
             layout = Layout(tables, 0, self.memory)
             layout.write(private := np.zeros(layout.size, np.uint8))
             place = private.tobytes()
-        large = tuple(tables[-1].columns[i].row_bytes() or 0 for i in large_leaves(tables[-1]))
-        count = sum(table.count for table in tables)
-        sizes = _sizes(tables) if weigh else layout.size // count
-        return Packed(count, place, sizes, lengths, large, inputs=len(tables))
+        count, wide = sum(table.count for table in tables), tables[-1].wide_columns()
+        elsewhere = sum(each.row_bytes() or 0 for each in tables[-1].columns if each.data is self.memory)
+        sizes = _sizes(tables) if weigh else layout.size // count + elsewhere
+        return Packed(count, place, sizes, lengths, wide, inputs=len(tables))
 
-    def _homes_for(self, leaf: int) -> tuple[int, Iterator[int]]:
-        field, size, addresses = len(self._unused_homes), 0, []
-        if self._homes and field < len(self._homes.row_bytes):
-            size, addresses = self._homes.row_bytes[field], self._homes.addresses[:, field].tolist()
-        return self._unused_homes.setdefault(leaf, (size, iter(addresses)))
+    def _field_like(self, array: Array, leaf: int) -> _Field:
+        homes, rows = self._homes.pop((leaf, array.nbytes), _NO_HOMES), self.memory
+        if len(homes):
+            strides = np.ndarray(array.shape, array.dtype, self.memory).strides
+            shape = (len(self.memory) - array.nbytes + 1, *array.shape)
+            rows = np.ndarray(shape, array.dtype, self.memory, 0, (1, *strides))
+        return self._fields.setdefault(leaf, _Field(array.shape, rows, iter(homes.tolist())))
 
     def _reserve(self, size: int) -> int | None:
         (address, room), used = self._slot, self.used

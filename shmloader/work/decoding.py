@@ -40,7 +40,7 @@ class Decoder:
         deadline = time.perf_counter() + TASK_SECONDS
         tables: list[Table] = []
         failures: list[Output] = []
-        nbytes, room = 0, arena.room
+        nbytes, room, in_homes = 0, arena.room, sum(size for _, size in order.homes or ())
         for chunk, row, count in zip(
             *self._source(order.source).chunks_of(order.starts), order.counts, strict=True
         ):
@@ -51,12 +51,13 @@ class Decoder:
                     result.consumed += 1
                     failures.append(Failure.of(error))
                     break
-                room -= table.nbytes() * count // table.count
+                room -= table.nbytes() * count // table.count - count * in_homes
                 if room < 0 and result.consumed:
                     break  # the task was sized for smaller chunks
-                nbytes += _nbytes(table)
             result.consumed += 1
-            tables.append(table if count == table.count else table.take(slice(row, row + count)))
+            tables.append(arena.place(table if count == table.count else table.take(slice(row, row + count))))
+            # Columns that are in the ring, or still in their file, do not count.
+            nbytes += sum(len(each.data) for each in tables[-1].columns if each.data is not arena.memory)
             if nbytes >= _IN_CACHE:
                 result.outputs += arena.pack(tables, measure, weigh=False)
                 tables, nbytes = [], 0
@@ -93,8 +94,3 @@ class Decoder:
 def _in_source(schema: Schema, source: int) -> Schema:
     leaves = (replace(leaf, source=source) if isinstance(leaf, Filed) else leaf for leaf in schema.leaves)
     return Schema(schema.tree, tuple(leaves))
-
-
-def _nbytes(table: Table) -> int:
-    """Without the columns that are still in their file."""
-    return sum(len(column.data) for column in table.columns)

@@ -56,7 +56,9 @@ class Executor:
         if order is None:
             return None
         self._stopwatch.start()
-        arena = Arena(self._memory, work.slot, order.homes if isinstance(order, Read | Transform) else None)
+        arena = Arena(
+            self._memory, work.slot, order.homes if isinstance(order, Read | Load | Transform) else None
+        )
         match order:
             case Read():
                 result = self._reader.read(order, arena)

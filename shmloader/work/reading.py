@@ -128,6 +128,7 @@ class Reader:
     def _blocks(self, shard: Shard, order: Read, arena: Arena, in_slot: bool) -> list[Output]:
         """All that has been read and not yet reported."""
         tables, digest = shard.flush()
+        tables = list(map(arena.place, tables)) if in_slot else tables
         blocks = arena.pack(tables, self._measure if order.measure else None, in_slot=in_slot)
         if len(blocks) == 1 and isinstance(blocks[0], Packed):
             blocks[0].digest = digest

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,14 +12,15 @@ import numpy as np
 import xxhash
 
 from shmloader import checks
-from shmloader.columns.batches import copied, large_leaves, table_of_batch
-from shmloader.columns.capture import Capture, Misfit, Store
-from shmloader.columns.column import LARGE_ROW, gather
+from shmloader.columns.batches import table_of_batch
+from shmloader.columns.capture import Capture
+from shmloader.columns.column import LARGE_ROW, WIDE_ROW, gather
 from shmloader.columns.leaves import Objects
 from shmloader.columns.table import Table
 from shmloader.errors import ConfigError, LoaderError, WorkerError
 from shmloader.plan.orders import Read
 from shmloader.sources.generators import Generated
+from shmloader.work.arena import Arena
 
 
 class Diverged(Exception):
@@ -53,7 +55,7 @@ class Shard:
             self._limit = checks.integer("the result of max_per_shard", drawn, 0)
         self._items: Iterator[Any] = source.open(order.shard)
 
-    def begin(self, store: Store | None) -> None:
+    def begin(self, store: Arena | None) -> None:
         """Start a stretch."""
         self.stop = []
 
@@ -119,7 +121,7 @@ class Shard:
 class SampleShard(Shard):
     _capture = Capture()
 
-    def begin(self, store: Store | None) -> None:
+    def begin(self, store: Arena | None) -> None:
         with self.lock:
             self._capture, self._was_flushed = Capture(store=store), False
             self._capture.lock, self.stop = self.lock, self._capture.stop
@@ -163,14 +165,13 @@ class BatchShard(Shard):
     def __init__(self, source: Generated, order: Read) -> None:
         super().__init__(source, order)
         self._tables: list[Table] = []
-        self._store: Store | None = None
-        self._form: object = None
+        self._store: Arena | None = None
         self._rest: Table | None = None
         self._is_borrowed = False
         """Whether the rest of the latest item still lies in the generator's own arrays."""
 
-    def begin(self, store: Store | None) -> None:
-        self.stop, self._store, self._form = [], store, None
+    def begin(self, store: Arena | None) -> None:
+        self.stop, self._store = [], store
 
     def seen(self) -> int:
         with self.lock:
@@ -182,7 +183,7 @@ class BatchShard(Shard):
     def _flush(self) -> tuple[list[Table], int | None]:
         tables, self._tables = self._tables, []
         if self._rest and self._is_borrowed:
-            self._rest, self._is_borrowed = copied(self._rest, None), False
+            self._rest, self._is_borrowed = self._copied(self._rest), False
         return tables, _digest(tables) if tables else None
 
     def _pull(self, target: int, deadline: float) -> None:
@@ -195,13 +196,14 @@ class BatchShard(Shard):
                 break
 
     def _kept(self, table: Table) -> Table:
-        """A copy, with large rows in the store for as long as each row takes exactly its own place there."""
-        with contextlib.suppress(Misfit):
-            if self._store and self._form in (None, form := (table.schema, large_leaves(table))):
-                self._form = form
-                return copied(table, self._store)
-        self._store = None
-        return copied(table, None)
+        return self._copied(self._store.place(table, in_slot=True) if self._store else table)
+
+    def _copied(self, table: Table) -> Table:
+        """With no column left in the generator's own arrays."""
+        stored = self._store.memory if self._store else None
+        return replace(
+            table, columns=[each if each.data is stored else each.copy() for each in table.columns]
+        )
 
     def _skip_to(self, position: int) -> None:
         while self.position < position and (table := self._next(position - self.position)):
@@ -223,15 +225,18 @@ def _agree(digest: int | None, expected: int) -> bool:
 
 
 def _digest(tables: Sequence[Table]) -> int:
-    """An even number that JSON can hold. Of large rows only the size, the middle and both ends count."""
+    """An even number that JSON can hold. Of wide rows, only sizes and some middles and ends count."""
     total = 0
     for place, table in enumerate(tables):
         for leaf, column in zip(table.schema.leaves, table.columns, strict=True):
             nbytes = column.nbytes()
             digest = xxhash.xxh3_64(seed=nbytes + (place << 40))
-            if nbytes >= LARGE_ROW * table.count and not isinstance(leaf, Objects):
+            least = WIDE_ROW * table.count if table.count > 1 else LARGE_ROW  # saved states have those of one
+            if nbytes >= least and not isinstance(leaf, Objects):
                 starts, sizes = column.row_starts(), column.row_bytes() or column.sizes()
-                if not isinstance(sizes, int):
+                if isinstance(sizes, int):
+                    starts = starts[:: max(LARGE_ROW // sizes, 1)]
+                else:
                     starts, sizes = starts[sizes >= 64], sizes[sizes >= 64]
                 places = np.concatenate([starts, starts + (sizes - 64) // 2, starts + (sizes - 64)])
                 gather(column.data, places, probes := np.empty((len(places), 64), np.uint8))

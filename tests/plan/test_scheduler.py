@@ -11,7 +11,7 @@ def test_shared_blame_never_condemns_a_task():
     for worker in range(2 * STRIKES):
         scheduler.dispatch(0.0)
         scheduler.joined(worker)
-        order = Load(0, [0], [1], False)
+        order = Load(0, [0], [1], False, None)
         tasks = [scheduler.submit(Task(order, pace, 1, 64, is_patient=not i)) for i in range(3)]
         scheduler.dispatch(0.0)
         scheduler.died(worker, "was killed")
