@@ -1,6 +1,8 @@
 """The loader's members, and what becomes of the last batch."""
 
+import gc
 import inspect
+import weakref
 
 import numpy as np
 import pytest
@@ -180,3 +182,34 @@ def test_map_batch_sees_each_batch_of_large_rows_once_up_to_one_that_cannot_be_s
         for batch in loader:
             firsts += batch.tolist()
     assert firsts == list(range(2900))
+
+
+@pytest.mark.parametrize("kind", ["samples", "batched", "mapped"])
+def test_no_sample_waits_for_the_collector(kind):
+    made = []
+
+    def make(number):
+        made.append(weakref.ref(array := np.full((2, 5000), number)))
+        return {"x": array}
+
+    if kind == "mapped":
+        source = sl.from_sequence(range(40)).map(make)
+    else:
+        source = sl.from_generator(lambda: map(make, range(40)), batched=kind == "batched")
+    gc.disable()
+    try:
+        with sl.Loader(source, batch_size=2, num_workers=0) as loader:
+            assert len(list(loader)) >= 20
+            assert len(made) >= 40 and not any(array() is not None for array in made)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("options", [{}, {"map_batch": dict}, {"memory": "1MiB"}])
+def test_long_strings_and_bytes_arrive_as_they_were(options):
+    rows = [{"text": "\ud800é\0" * (i % 5 * 500), "blob": bytes([i]) * (i % 3 * 2000)} for i in range(200)]
+    with sl.Loader(rows, batch_size=7, num_workers=1, **options) as loader:
+        kept = list(loader)
+    for name, kind in (("text", str), ("blob", bytes)):
+        values = [value for batch in kept for value in batch[name]]
+        assert values == [row[name] for row in rows] and set(map(type, values)) == {kind}

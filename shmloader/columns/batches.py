@@ -19,27 +19,26 @@ def table_of_batch(batch: Any, objects: Objects | None = None) -> Table | None:
 
     C-contiguous arrays are not copied.
     """
-    count = batch_length(batch)
+    if not (count := batch_length(batch)):
+        return None
     leaves: list[Leaf] = []
     columns: list[Column] = []
+    return Table(Schema(_tree_of(batch, objects, leaves, columns), tuple(leaves)), count, columns)
 
-    def tree_of(value: Any) -> Tree:
-        if (opened := open_container(value)) is not None:
-            return Node(opened[0], tuple(opened[1]), tuple(map(tree_of, opened[1].values())))
-        if (leaf := _row_leaf(value)) is not None:
-            leaves.append(leaf)
-            columns.append(Column.of_array(tensors.to_array(value) if tensors.is_tensor(value) else value))
-            return None
-        rows = table_of(value.tolist() if getattr(value, "ndim", 0) == 1 else value, objects)
-        assert rows is not None
-        leaves.extend(rows.schema.leaves)
-        columns.extend(rows.columns)
-        return rows.schema.tree
 
-    if not count:
+def _tree_of(value: Any, objects: Objects | None, leaves: list[Leaf], columns: list[Column]) -> Tree:
+    if (opened := open_container(value)) is not None:
+        children = (_tree_of(child, objects, leaves, columns) for child in opened[1].values())
+        return Node(opened[0], tuple(opened[1]), tuple(children))
+    if (leaf := _row_leaf(value)) is not None:
+        leaves.append(leaf)
+        columns.append(Column.of_array(tensors.to_array(value) if tensors.is_tensor(value) else value))
         return None
-    tree = tree_of(batch)
-    return Table(Schema(tree, tuple(leaves)), count, columns)
+    rows = table_of(value.tolist() if getattr(value, "ndim", 0) == 1 else value, objects)
+    assert rows is not None
+    leaves.extend(rows.schema.leaves)
+    columns.extend(rows.columns)
+    return rows.schema.tree
 
 
 def batch_length(batch: Any) -> int:

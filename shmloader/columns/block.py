@@ -21,6 +21,7 @@ from shmloader.arrays import Bytes, Ints, bounds_of, round_up
 from shmloader.columns import pickling
 from shmloader.columns.capture import table_of
 from shmloader.columns.column import LARGE_ROW, Column
+from shmloader.columns.merging import merged_alike
 from shmloader.columns.table import Schema, Table
 
 _LEAD, _PER_COLUMN, _IN_RING = 3, 4, -1
@@ -98,8 +99,11 @@ def pick(
         tables.append(finish(_pick_alike(ring, memory, own, np.arange(len(own)), rows[places[-1]])))
     if len(tables) == 1:
         return tables[0]
+    order = np.argsort(np.concatenate(places))
+    if all(table.schema == tables[0].schema for table in tables):
+        return merged_alike(tables, order)
     samples = [sample for table in tables for sample in table.samples(borrow=True)]
-    merged = table_of(samples[i] for i in np.argsort(np.concatenate(places)).tolist())
+    merged = table_of(samples[i] for i in order.tolist())
     assert merged is not None
     return merged
 

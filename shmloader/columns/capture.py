@@ -185,16 +185,17 @@ def table_of(samples: Iterable[Any], objects: Objects | None = None) -> Table | 
 def _schema_of(sample: Any, objects: Objects) -> tuple[Schema, list[Any]]:
     """The sample's own schema, and its leaf values."""
     values: list[Any] = []
-
-    def tree_of(value: Any) -> Tree:
-        opened = open_container(value)
-        if opened is None or not _can_rebuild(value, *opened):
-            values.append(value)
-            return None
-        return Node(type(value), tuple(opened[1]), tuple(map(tree_of, opened[1].values())))
-
-    tree = tree_of(sample)
+    tree = _tree_of(sample, values)
     return Schema(tree, tuple(_checked_leaf(value, objects) for value in values)), values
+
+
+def _tree_of(value: Any, values: list[Any]) -> Tree:
+    """As a closure it would be part of a cycle, and keep the sample until the collector ran."""
+    opened = open_container(value)
+    if opened is None or not _can_rebuild(value, *opened):
+        values.append(value)
+        return None
+    return Node(type(value), tuple(opened[1]), tuple(_tree_of(child, values) for child in opened[1].values()))
 
 
 def _checked_leaf(value: Any, objects: Objects) -> Leaf:

@@ -1,7 +1,7 @@
 """One field of many samples: raw bytes, and where each row lies in them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -144,12 +144,12 @@ class Column:
         rows = zip(self.shapes().tolist(), self.row_starts().tolist(), strict=True)
         return [np.ndarray(shape, self.dtype, self.data, start) for shape, start in rows]
 
-    def blobs(self) -> list[bytes]:
+    def buffers(self) -> Iterator[memoryview]:
         """The bytes of each row."""
         column = self.resident()
         data, starts = column.data.data, column.row_starts()
         ends = starts + column.sizes()
-        return [data[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        return (data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
 
 
 def shared_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | Ints:

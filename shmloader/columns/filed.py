@@ -24,7 +24,7 @@ class Filed(Leaf):
     ndim = 1
 
 
-class _Absent(Column):
+class Absent(Column):
     """Its `data` is empty."""
 
     def resident(self) -> Column:
@@ -35,7 +35,7 @@ class _Absent(Column):
 
 
 @dataclass(slots=True)
-class DeferredColumn(_Absent):
+class DeferredColumn(Absent):
     """Rows that are read all at once, straight into their block."""
 
     read: Callable[[Bytes], None] = field(kw_only=True)
@@ -48,7 +48,7 @@ class DeferredColumn(_Absent):
 
 
 @dataclass(slots=True)
-class FiledColumn(_Absent):
+class FiledColumn(Absent):
     """Large rows, each of which is read only for its batch."""
 
     locators: Ints = field(kw_only=True)

@@ -173,7 +173,7 @@ class Blobs(Leaf):
         return "type({v}) is bytes"
 
     def values(self, column: Column) -> list[Any]:
-        return column.blobs()
+        return list(map(memoryview.tobytes, column.buffers()))
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class Texts(Blobs):
         return ("{write}({v}.encode('utf-8', 'surrogatepass'))",)
 
     def values(self, column: Column) -> list[Any]:
-        return [blob.decode("utf-8", "surrogatepass") for blob in column.blobs()]
+        return [str(row, "utf-8", "surrogatepass") for row in column.buffers()]
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ class Objects(Blobs):
         return ("{write}({c}blob := {c}dumps({v}))", "{c}weigh({v}, {c}blob)")
 
     def values(self, column: Column) -> list[Any]:
-        return list(map(self.loads, column.blobs()))
+        return list(map(self.loads, super().values(column)))
 
     def weigh(self, value: Any, blob: bytes | None = None) -> int:
         """The bytes that the value would take in a column of its own kind.

@@ -11,7 +11,7 @@ import numpy as np
 
 from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, bounds_of, bytes_of, view_as
 from shmloader.columns.column import LARGE_ROW, WIDE_ROW, Column
-from shmloader.columns.leaves import Lists, Objects
+from shmloader.columns.leaves import Blobs, Leaf, Lists, Objects, Texts
 from shmloader.columns.padding import Allocate, Padder, Padding, covers, fill_value, padded_shape
 from shmloader.columns.regular import Field, regularize
 from shmloader.columns.spans import Span, add_extras, choose_rules
@@ -21,6 +21,7 @@ from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
 _LEASE_BYTES = 8 << 20
+_LONG_TEXT = 1 << 10
 
 
 @dataclass
@@ -83,6 +84,22 @@ class _Lists:
 
 
 @dataclass
+class _Texts:
+    """Long strings or bytes, which are made only in the caller. A pickle would copy them several times."""
+
+    leaf: Leaf
+    column: Column
+    bounds: list[int]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        values = self.leaf.values(self.column)
+        return (values[start:end] for start, end in pairwise(self.bounds))
+
+
+_Field = Field | _Texts
+
+
+@dataclass
 class Stacker:
     padding: Padding
     allocate: Allocate
@@ -97,17 +114,20 @@ class Stacker:
                 each for a, b in pairwise(bounds) for each in self.stack(table.take(slice(a, b)), [0, b - a])
             ]
         branches: list[Tree] = []
-        fields: list[Field] = []
+        fields: list[_Field] = []
         for names, leaf, column in zip(leaf_names(table.schema.tree), leaves, table.columns, strict=True):
+            below: Sequence[_Field]
             if _needs_a_look(leaf, column):
                 branch, below = regularize(leaf.values(column), names)
+            elif type(leaf) in (Blobs, Texts) and column.nbytes() >= _LONG_TEXT * table.count:
+                branch, below = None, [_Texts(leaf, self._copied(column), bounds)]
             else:
                 branch, below = None, [column if leaf.stacks else leaf.values(column)]
             branches.append(branch)
             fields += map(_in_native_order, below)
         return [self._stack(graft(table.schema.tree, iter(branches)), fields, bounds)]
 
-    def _stack(self, tree: Tree, fields: list[Field], bounds: list[int]) -> Stacked:
+    def _stack(self, tree: Tree, fields: list[_Field], bounds: list[int]) -> Stacked:
         names = list(leaf_names(tree))
         for key in self.padding.named:
             if not any(covers(key, each) for each in names):
@@ -123,7 +143,9 @@ class Stacker:
             if isinstance(values, list):
                 stacked.leaves.append([values[a:b] for a, b in pairwise(bounds)])
             else:
-                stacked.leaves.append(self._series(spans[i], stacked, extras))
+                stacked.leaves.append(
+                    values if isinstance(values, _Texts) else self._series(spans[i], stacked, extras)
+                )
         if extras:
             if tree is None or not issubclass(tree.type, dict) or extras.keys() & set(tree.keys):
                 raise SampleError(
@@ -145,9 +167,7 @@ class Stacker:
         rule = next(filter(None, span.rules), None)
         padded = [each is not None for each in span.rules]
         if isinstance(rule, Ragged):
-            data = self.allocate(column.nbytes())
-            column.copy_to(data)
-            return _Lists(Column(column.dtype, column.count, column.shape, data), bounds, padded)
+            return _Lists(self._copied(column), bounds, padded)
         shapes = list(map(tuple, span.high))
         if rule and (rule.to is not None or rule.multiple != 1):
             for batch in compress(range(len(shapes)), padded):
@@ -167,14 +187,17 @@ class Stacker:
             return self._gathered(column, bounds, counts)
         return self._padded(span, rule or Pad(), shapes, counts)
 
+    def _copied(self, column: Column) -> Column:
+        column.copy_to(data := self.allocate(column.nbytes()))
+        return Column(column.dtype, column.count, column.shape, data)
+
     def _gathered(self, column: Column, bounds: list[int], counts: list[int]) -> Iterable[Array]:
         assert isinstance(column.shape, tuple)
         size = column.row_bytes() or 0
         shapes = [(count, *column.shape) for count in counts]
         if size >= WIDE_ROW:
             return self._wide(column, size, bounds, shapes)
-        data = self.allocate(size * column.count)
-        column.copy_to(data)
+        data = self._copied(column).data
         if counts.count(counts[0]) == len(counts):
             return view_as(data, column.dtype, (len(counts), counts[0], *column.shape))
         return _Pieces([data] * len(counts), column.dtype, shapes, [a * size for a in bounds[:-1]])
@@ -227,8 +250,8 @@ def _needs_a_look(leaf: Any, column: Column) -> bool:
     )
 
 
-def _in_native_order(values: Field) -> Field:
-    if isinstance(values, list) or values.dtype.isnative:
+def _in_native_order(values: _Field) -> _Field:
+    if not isinstance(values, Column) or values.dtype.isnative:
         return values
     items = values.packed().view(values.dtype).astype(values.dtype.newbyteorder("="))
     return Column(items.dtype, values.count, values.shape, bytes_of(items))

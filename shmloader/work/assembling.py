@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmloader.arrays import Bytes
+from shmloader.columns.filed import Absent
 from shmloader.columns.stack import Stacked, Stacker
 from shmloader.columns.table import Table
 from shmloader.errors import SampleError
@@ -79,8 +80,7 @@ class Assembler:
         if not order.transform:
             try:
                 table = rows(0, bounds[-1])
-                # The user's functions should find their batch in the cache.
-                step = 1 + len(bounds) * _IN_CACHE // (table.nbytes() + 1) if self._functions else len(bounds)
+                step = self._step(table, len(bounds))
                 while len(piece := bounds[: step + 1]) > 1:
                     part = table if piece == order.bounds else table.take(slice(piece[0], piece[-1]))
                     yield from self._cut(part, [bound - piece[0] for bound in piece], order, arena)
@@ -92,6 +92,14 @@ class Assembler:
                     arena.rewind()
         for start, end in pairwise(bounds):
             yield from self._cut(rows(start, end), [0, end - start], order, arena)
+
+    def _step(self, table: Table, batches: int) -> int:
+        """How many batches to make at once. What goes through private memory should stay in the cache."""
+        if self._functions:
+            return 1 + batches * _IN_CACHE // (table.nbytes() + 1)
+        if any(isinstance(column, Absent) and column.row_bytes() is None for column in table.columns):
+            return 1 + batches * 4 * _IN_CACHE // (table.nbytes() + 1)
+        return batches
 
     def _cut(self, table: Table, bounds: list[int], order: Assemble, arena: Arena) -> Iterable[Run]:
         # The user's functions get memory of their own: they may edit it, keep it, or be run again.

@@ -29,7 +29,7 @@ class Decoder:
 
     def load(self, order: Load, arena: Arena) -> Result:
         try:
-            return self._load(order, arena, defer=not order.measure)
+            return self._load(order, arena, defer=not (order.measure or order.homes))
         except (ChunkError, ValueError):
             # From a deferred column. Read in its turn, it fails in its own chunk's place.
             arena.rewind()

@@ -121,3 +121,24 @@ def test_large_chunks_after_many_small_ones_fit_a_small_ring(tmp_path):
     write(tmp_path / "b", data[20_000:])
     with sl.Loader(tmp_path, batch_size=500, memory="32MiB", num_workers=1) as loader:
         assert np.concatenate([batch[:, -1].copy() for batch in loader]).tolist() == list(range(70_000))
+
+
+@pytest.mark.parametrize("pad", [None, 0, sl.Ragged])
+def test_rows_from_several_files_and_from_the_ring_share_a_batch(pad, tmp_path):
+    def row(number):
+        size = 6000 if pad is None else 1 + number * 977 % 3000 + number // 10 % 2 * 5000
+        return {"id": number, "x": np.full(size, number, np.int32), "text": "é" * 4 * size + str(number)}
+
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for start, folder in zip((0, 100), folders, strict=True):
+        sl.write_chunks(map(row, range(start, start + 100)), folder, chunk_bytes=300_000)
+    seen = []
+    with sl.Loader(sl.mix(folders), batch_size=8, shuffle=True, pad=pad, num_workers=1) as loader:
+        for batch in loader:
+            for number, x, text in zip(batch["id"].tolist(), batch["x"], batch["text"], strict=True):
+                expected = row(number)
+                size = len(expected["x"])
+                assert (x[:size] == number).all() and len(x) >= size and not x[size:].any()
+                assert text == expected["text"]
+                seen.append(number)
+    assert sorted(seen) == list(range(200))
