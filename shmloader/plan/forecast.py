@@ -29,11 +29,10 @@ class Forecast:
 
     def prepare(self, ready: int, are_alike: bool) -> None:
         """Draw a large window's order while the workers are busy, and not once they wait for it."""
-        if self.size and 2 * ready > self.size > LARGE_WINDOW and self.start not in self._orders:
-            count = self._count(self.start)
+        count = self._count(self.start) if self.size else 0
+        if 2 * ready > count > max(LARGE_WINDOW, ready) and self.start not in self._orders:
             spare = 0 if are_alike else count // 64  # rows of many sizes make windows of many counts
-            if count > ready:
-                self.order(self.start, (count + spare) * self._reuse)
+            self.order(self.start, (count + spare) * self._reuse)
 
     def start_of(self, position: int) -> int:
         assert self.size is not None
@@ -41,14 +40,14 @@ class Forecast:
 
     def destinations(self, positions: Ints) -> Ints:
         """Of rising positions, as far as they can be foreseen."""
-        parts = [positions[:0]]
+        parts = []
         while self.size and len(positions):
             start = self.start_of(int(positions[0]))
             if not (inside := int(positions.searchsorted(start + (count := self._count(start))))):
                 break
             parts.append(self._inverse(start, count)[positions[:inside] - start])
             positions = positions[inside:]
-        return np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate([positions[:0], *parts])
 
     def _inverse(self, start: int, count: int) -> Ints:
         if (start, count) not in self._inverses:

@@ -22,7 +22,7 @@ from shmloader.plan.settings import WINDOW_BYTES
 from shmloader.plan.slots import Slot
 
 _HOME_BYTES = 4 << 20
-_MOST_SEATS = 1 << 23
+_MOST_SEATS = 1 << 21
 """A long pass starts afresh now and then, at the price of one window that is gathered."""
 
 
@@ -93,22 +93,25 @@ class Placement:
         destinations = (
             self.forecast.destinations(positions) if self.forecast else positions
         ) + self._rows_before
-        if (seats := self._free_seats(destinations, wide)) is None:
+        if not len(destinations):
+            return None
+        first, last = int(destinations.min()), int(destinations.max())
+        self._make_room_for(last, wide)
+        if first < self._first_seat or self._taken[seats := destinations - self._first_seat].any():
             return None
         home_rows = self._home_rows(wide)
         # With a gap after each field, no run of rows goes on into another home, and so no lease.
         fields = [0, *accumulate(round_up(size * home_rows) + ALIGNMENT for _, size in wide)]
         numbers, rows = np.divmod(destinations, home_rows)
-        counts = np.bincount(numbers := numbers - (lowest := int(numbers.min())))
-        slots = []
-        for number in (np.flatnonzero(counts) + lowest).tolist():
+        lowest, slots = first // home_rows, []
+        for number in range(lowest, last // home_rows + 1):
             if (slot := self._homes[number]() if number in self._homes else None) is None:
                 if (slot := self._slots.allocate(fields[-1])) is None:
                     return None
                 self._homes[number] = weakref.ref(slot)
             slots.append(slot)
         self._taken[seats] = True
-        slot_of = (np.cumsum(counts > 0) - 1)[numbers]
+        slot_of = numbers - lowest
         bases = np.array([slot.address for slot in slots])[slot_of]
         homes = {
             (leaf, size): bases + at + rows * size for (leaf, size), at in zip(wide, fields, strict=False)
@@ -118,17 +121,11 @@ class Placement:
     def _home_rows(self, wide: Wide) -> int:
         return max(self._home_bytes // (self._batch_rows * _row_bytes(wide)), 1) * self._batch_rows
 
-    def _free_seats(self, destinations: Ints, wide: Wide) -> Ints | None:
-        """Where they are in `_taken`, unless another task has one of them."""
-        if not len(destinations):
-            return None
-        first, last = int(destinations.min()), int(destinations.max())
-        has_many_homes = len(self._homes) > _MOST_SEATS >> 6
+    def _make_room_for(self, last: int, wide: Wide) -> None:
+        has_many_homes = len(self._homes) > _MOST_SEATS >> 4
         if wide != self._wide or last - self._first_seat >= _MOST_SEATS or has_many_homes:
             self._wide, self._homes = wide, {}
             self._first_seat, self._taken = max(last - _MOST_SEATS // 2, 0), np.zeros(_MOST_SEATS, bool)
-        seats = destinations - self._first_seat
-        return None if first < self._first_seat or self._taken[seats].any() else seats
 
 
 def _row_bytes(wide: Wide) -> int:

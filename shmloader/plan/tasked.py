@@ -66,7 +66,7 @@ class _Tasked(Stream):
     def under_way(self) -> int | None:
         if not self._input.drained or any(not job.task and job.outputs is None for job in self._jobs):
             return super().under_way()
-        return round(sum(len(job.inputs) for job in self._jobs) * self._pace.outputs)
+        return round(sum(self._outputs_of(job.inputs) for job in self._jobs))
 
     def _order(self, job: _Job) -> Order:
         raise NotImplementedError
@@ -78,9 +78,9 @@ class _Tasked(Stream):
         """The outputs, as far as a dry run needs them."""
         return inputs
 
-    def _places(self, inputs: Rows) -> int:
-        """How many of a claim's they take."""
-        return len(inputs)
+    def _outputs_of(self, inputs: Rows) -> float:
+        """As far as that can be foreseen. Where there is a claim, it is exact."""
+        raise NotImplementedError
 
     def _advance(self, want: int) -> None:
         self._jobs = [each for job in self._jobs for each in (job, *self._collect(job))]
@@ -166,7 +166,7 @@ class _Tasked(Stream):
         rest = job.split(result.consumed) if result else []
         job.outputs = self._rows_of(job, task, result) if result else None
         if job.claim:
-            job.claim.keep(self._places(job.inputs) if result else 0)
+            job.claim.keep(round(self._outputs_of(job.inputs)) if result else 0)
         job.task = job.claim = None
         if result:
             return rest
@@ -224,6 +224,9 @@ class Transformed(_Tasked):
         most_bytes = self._run.context.task_bytes()
         by_inputs = max(most_bytes // max(self._input_bytes, 1), 1)
         return min(self._pace.count(most_bytes, self._task_seconds()), by_inputs)
+
+    def _outputs_of(self, inputs: Rows) -> float:
+        return len(inputs) * (1 if self._one_to_one else self._pace.outputs)
 
     def _task_seconds(self) -> float:
         """Planning takes CPU from functions that compute, so they get longer tasks if timeouts allow."""
@@ -287,7 +290,7 @@ class Loaded(_Tasked):
             self._outline.source, starts, counts, self._measure, job.claim.homes if job.claim else None
         )
 
-    def _places(self, inputs: Rows) -> int:
+    def _outputs_of(self, inputs: Rows) -> float:
         return int(inputs.each_size().sum())
 
     def _foreseen(self, inputs: Rows) -> Rows:

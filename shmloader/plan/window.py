@@ -43,6 +43,14 @@ class Window(Stream):
             placement.forecast = self._forecast
         self._input = open_input(before)
 
+    def under_way(self) -> int | None:
+        coming = self._input.under_way()
+        return (
+            super().under_way()
+            if self.ended or coming is None
+            else (coming + self._input.ready) * self._rule.reuse
+        )
+
     def _advance(self, want: int) -> None:
         while not self.ended:
             goal = self._goal(want)
