@@ -61,7 +61,7 @@ def limit_table(results):
 
 
 def main():
-    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.8)
+    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.8, finals=8)
     results = runner.race(workloads, args, physical_limit)
     sections = (
         report.summary_table,

@@ -14,6 +14,8 @@ from bench.contenders import CONTENDERS, LOOP, OURS, PEERS
 from bench.measure import measure
 from bench.processes import Failed, in_fresh_process
 
+FINAL_SHARE = 0.8
+
 
 def base_parser(description, names):
     parser = argparse.ArgumentParser(description=description, epilog="Workloads: " + ", ".join(names))
@@ -41,11 +43,14 @@ def locked(path):
         yield
 
 
-def parse(description, workloads, seconds):
+def parse(description, workloads, seconds, finals):
     """The options, and the workloads that they select."""
     by_name = {workload.name: workload for workload in workloads}
     parser = base_parser(description, by_name)
     parser.add_argument("-c", "--contenders", nargs="+", choices=CONTENDERS)
+    parser.add_argument(
+        "--finals", type=int, default=finals, help="more rounds for ours and the closest peers"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of each epoch")
     parser.add_argument("--seconds", type=float, default=seconds, help="the least length of one timing")
     parser.add_argument("--no-check", dest="check", action="store_false")
@@ -82,7 +87,9 @@ def race(workloads, args, limit=None):
 
 def _rounds(workload, names, args):
     results = {name: {"rounds": []} for name in names}
-    for number in range(args.rounds):
+    for number in range(args.rounds + args.finals):
+        if number == args.rounds:
+            names = _finalists(results)
         for name in names[:: -1 if number % 2 else 1]:
             if "error" not in results[name]:
                 try:
@@ -96,6 +103,17 @@ def _rounds(workload, names, args):
         outcome = result.get("error") or "  ".join(f"{r['rate']:>12,.0f}" for r in result["rounds"])
         print(f"{workload.name:<26}{name:<18}{outcome}", file=sys.stderr)
     return results
+
+
+def _finalists(results):
+    """Ours, and any peer whose best round came near the best peer's median."""
+    rates = {
+        name: [r["rate"] for r in result["rounds"]] for name, result in results.items() if result["rounds"]
+    }
+    bar = max((statistics.median(rates[name]) for name in rates if name in PEERS), default=0)
+    return [
+        name for name in rates if name == OURS or (name in PEERS and max(rates[name]) >= FINAL_SHARE * bar)
+    ]
 
 
 def _once(workload, name, args, first):

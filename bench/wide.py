@@ -20,6 +20,12 @@ def case(name, sample=samples.vector, size=(24, 10_000), **options):
         yield Workload(f"{name}-{label}", partial(sample, size[which]), **chosen)
 
 
+def sized(storage, size):
+    """Between the headline's rows and images, and beyond."""
+    options = {"batch_size": 128 if size < 10_000 else 32, "windows": 2, "peers": LARGE_PEERS}
+    return Workload(f"{storage}-{size * 4 // 1000}KB", partial(samples.vector, size), storage, **options)
+
+
 STORED = 500_000, 13_000
 UNBATCHED = {"batch_size": None, "shuffle": False}
 BY_TOKENS = {"batch_size": None, "bucketed": True, "pad": "zeros"}
@@ -52,6 +58,7 @@ WORKLOADS = [
     *case("unordered", ordered=False),
     *case("partition", storage="chunks", ranks=2, samples=STORED),
     *case("batches-per-epoch", epochs_per_pass=4),
+    *(sized(storage, size) for storage in ("generator", "chunks") for size in (256, 784, 3072, 60_000)),
     Workload("torch-rows", **headline.ROWS, windows=8, tensors=True, peers=TENSOR_PEERS, floor=2),
     Workload("torch-tokens", **headline.TOKENS, windows=8, tensors=True, peers=TENSOR_PEERS, floor=2),
     Workload("torch-images", **headline.IMAGES, tensors=True, peers=TENSOR_PEERS, floor=2),
@@ -59,7 +66,7 @@ WORKLOADS = [
 
 
 def main():
-    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.4)
+    args, workloads = runner.parse(__doc__, WORKLOADS, seconds=0.4, finals=2)
     results = runner.race(workloads, args)
     sections = report.summary_table, report.rates_table, report.cost_table, report.errors
     report.write(args.out, "wide", results, [section(results) for section in sections])

@@ -3,12 +3,18 @@
 import random
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 _MASK = (1 << 64) - 1
+_PEEPHOLES = {
+    "random": ("random", "getstate"),
+    "numpy": ("numpy.random", "get_state"),
+    "torch": ("torch.random", "default_generator"),
+}
 
 
 class _Generator(np.random.Generator):
@@ -66,9 +72,40 @@ class Die(NamedTuple):
     draw: Callable[[], object]
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
+    peephole: tuple[str, str] | None = None
+    """The module and the name through which a global generator is read without moving it."""
 
     def seed(self, seed: int) -> None:
         self.seed_with((seed + self.salt) & _MASK)
+
+
+class Watch:
+    """Notes the dice whose seed or state is read. A function that then puts it back leaves no other trace."""
+
+    def __init__(self, dice: Iterable[Die]) -> None:
+        self.read: set[Die] = set()
+        self._places = [(die, sys.modules[die.peephole[0]], die.peephole[1]) for die in dice if die.peephole]
+
+    def __enter__(self) -> None:
+        self._real = [getattr(module, name) for _, module, name in self._places]
+        for (die, module, name), real in zip(self._places, self._real, strict=True):
+            setattr(module, name, _Spy(real, partial(self.read.add, die)))
+
+    def __exit__(self, *exception: object) -> None:
+        for (_, module, name), real in zip(self._places, self._real, strict=True):
+            setattr(module, name, real)
+
+
+class _Spy:
+    def __init__(self, real: Any, note: Callable[[], object]) -> None:
+        self._real, self._note = real, note
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.__getattr__("__call__")(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        self._note()
+        return getattr(self._real, name)
 
 
 def is_generator(value: object) -> bool:
@@ -99,7 +136,7 @@ class Dice:
             for name, generator in global_generators().items():
                 if name not in self._globals:
                     self._globals.add(name)
-                    self._dice.append(_die(name, generator))
+                    self._dice.append(_die(name, generator)._replace(peephole=_PEEPHOLES[name]))
         return self._dice
 
     def seed(self, seed: int) -> None:

@@ -57,6 +57,21 @@ def test_a_function_that_seldom_draws_repeats_too():
     assert len(np.unique(inline)) == 13
 
 
+@pytest.mark.parametrize("getter", ["getstate", "get_state"])
+def test_a_function_that_puts_the_state_back_is_seeded_too(getter):
+    def draw(_):
+        module = random if getter == "getstate" else np.random
+        state, value = getattr(module, getter)(), module.random()
+        getattr(module, getter.replace("get", "set"))(state)
+        return value
+
+    before, source = (random.getstate, np.random.get_state), sl.from_sequence(range(2000)).map(draw)
+    inline = draws(source, 1)
+    np.testing.assert_array_equal(draws(source, 1, workers=2), inline)
+    assert len(np.unique(inline)) == 2000
+    assert (random.getstate, np.random.get_state) == before
+
+
 def test_each_reuse_is_augmented_anew():
     options = {"shuffle": True, "reuse": 3, "map_batch": lambda batch: np.random.random(len(batch))}
     assert len(np.unique(draws(np.arange(16), **options))) == 96

@@ -15,7 +15,7 @@ from shmloader import checks
 from shmloader.columns.capture import Capture, Store
 from shmloader.columns.table import Table
 from shmloader.errors import SampleError
-from shmloader.randomness import Dice, Die, Scope, scoped
+from shmloader.randomness import Dice, Die, Scope, Watch, scoped
 from shmloader.sources.source import Step
 
 _WARM_BYTES, _WARM_SAMPLES = 512 << 10, 512
@@ -83,28 +83,28 @@ class Transformer:
             unseeded = (
                 [die for die in dice if die not in self._used] if self._is_cheap and not self._trials else []
             )
-            self._arm(unseeded)
+            watch, seeded = self._armed(unseeded), [die for die in dice if die not in unseeded]
             started = clock()
-            outcome = self._attempt(
-                data, items, seed, deadline, Capture(store=store()), [d for d in dice if d not in unseeded]
-            )
+            with watch:
+                outcome = self._attempt(data, items, seed, deadline, Capture(store=store()), seeded)
             self._is_cheap = clock() - started < _CHEAP_SECONDS * outcome.consumed
-            if not self._note_used(unseeded) and len(self._dice.all()) == len(dice):
+            if not self._note_used(unseeded, watch) and len(self._dice.all()) == len(dice):
                 return outcome
 
     @property
     def progress(self) -> int:
         return self._inputs + len(self._capture)
 
-    def _arm(self, dice: Iterable[Die]) -> None:
+    def _armed(self, dice: Sequence[Die]) -> Watch:
         for die in dice:
             if die not in self._first_draws:
                 die.seed(0)
                 self._first_draws[die] = die.draw()
             die.seed(0)
+        return Watch(dice)
 
-    def _note_used(self, armed: Iterable[Die]) -> bool:
-        used = {die for die in armed if die.draw() != self._first_draws[die]}
+    def _note_used(self, armed: Iterable[Die], watch: Watch) -> bool:
+        used = watch.read | {die for die in armed if die.draw() != self._first_draws[die]}
         self._used |= used
         return bool(used)
 
@@ -138,12 +138,13 @@ class Transformer:
             return None
         dice = self._dice.all()
         states = self._dice.save()
-        self._arm(dice)
+        watch = self._armed(dice)
         try:
-            items = _listed(data.__getitems__(indices), len(indices))
+            with watch:
+                items = _listed(data.__getitems__(indices), len(indices))
         except Exception:
             items = None
-        self._fetches_many = not self._note_used(dice) and scope.asked_for is None
+        self._fetches_many = not self._note_used(dice, watch) and scope.asked_for is None
         self._dice.restore(states)
         return items if self._fetches_many else None
 

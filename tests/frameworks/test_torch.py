@@ -276,6 +276,14 @@ def test_an_iterable_dataset_gives_each_sample_once(workers):
     assert get_worker_info() is None
 
 
+def test_torchs_initial_seed_differs_by_sample_and_repeats():
+    source, epochs = sl.from_sequence(range(2000)).map(lambda _: torch.initial_seed() % (1 << 62)), []
+    for workers in (0, 2):
+        with TorchLoader(source, batch_size=2000, **FORKED | {"num_workers": workers}) as loader:
+            epochs.append(loader.peek().tolist())
+    assert epochs[0] == epochs[1] and len(set(epochs[0])) == 2000
+
+
 def test_an_iterable_dataset_that_only_seeds_itself_draws_anew_each_epoch():
     def two_epochs():
         with TorchLoader(Seeding(), batch_size=30, **FORKED) as loader:
