@@ -1,7 +1,10 @@
 """Samples from generators: one from each open shard in turn."""
 
+import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from heapq import heapreplace
+from itertools import repeat
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from shmloader.plan.suspicions import Suspicions
 from shmloader.plan.tasks import STRIKES, Handle, Task
 
 _FIRST_ROWS, _MOST_ROWS = 48, 20_000
+_PLACED_SHARD_BYTES = 8 << 20
 
 
 class _Shard(RowQueue):
@@ -135,9 +139,8 @@ class Interleave(Stream):
         places: Iterable[tuple[int, _Shard]] = enumerate(self._lanes)
         if not context.shape.ordered:
             places = ((0, shard) for shard in self._lanes)  # any shard may supply all that is missing
-        placement, wide = self._placement, self._pace.wide
-        is_placing = placement and placement.suits(wide)
-        horizon = placement.horizon(wide) if placement and is_placing and context.slack else None
+        placement = self._placing()
+        horizon = placement.horizon(self._pace.wide) if placement and context.slack else None
         if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
             lanes_part = -(-context.window_samples // lanes) + 1
             most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
@@ -154,8 +157,10 @@ class Interleave(Stream):
                 # A round waits for its last shard, and then for the plan. Meanwhile the next can begin:
                 # all of it if its homes are taken anyway, and else one read at a time.
                 self._read(shard, min(share + slack, most), position)
-        if is_placing:
-            return  # a shard that has no turn yet could not be placed
+        self._read_upcoming(missing, min(share + slack, most), None if may_run_on else horizon)
+
+    def _read_upcoming(self, missing: int, count: int, horizon: int | None) -> None:
+        lanes = len(self._lanes)
         running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))
         ahead = sum(shard.ready for shard in (*self._lanes, *self._upcoming))
         while running < self._outline.interleave and ahead < missing and len(self._upcoming) < 2 * lanes:
@@ -163,9 +168,30 @@ class Interleave(Stream):
                 break
             self._upcoming.append(self._open(self._next + len(self._upcoming)))
             running += 1
-        for shard in self._upcoming:
+        starts = self._upcoming_starts() if self._placing() else repeat(None)
+        for shard, start in zip(self._upcoming, starts, strict=False):
+            if start and horizon and start >= horizon > self._rows:
+                break
             if shard.handle and not shard.task and not shard.ready and ahead < missing:
-                self._read(shard, min(share + slack, most), None)
+                self._read(shard, count, start)
+
+    def _upcoming_starts(self) -> Iterator[int]:
+        """Each takes over the first lane to run out. Shards that are yet to be read are taken to be long."""
+        lanes = len(self._lanes)
+
+        def end_of(shard: _Shard, start: int) -> tuple[float, bool]:
+            return (
+                start + shard.ready * lanes if shard.read or not shard.handle else math.inf,
+                not shard.handle,
+            )
+
+        ends = sorted(end_of(shard, self._rows + place) for place, shard in enumerate(self._lanes))
+        for shard in self._upcoming:
+            start, is_sure = ends[0]
+            if not is_sure:
+                return
+            yield int(start)
+            heapreplace(ends, end_of(shard, int(start)))
 
     def _read(self, shard: _Shard, count: int, position: int | None) -> None:
         assert shard.handle is not None
@@ -183,8 +209,8 @@ class Interleave(Stream):
         if usual := self._usual_length():
             count = min(count, 2 * max(usual, shard.read) + 64)  # or its slot would be mostly a hole
         source, claim, lanes = self._outline.source, None, len(self._lanes)
-        if self._placement and self._placement.suits(self._pace.wide) and position is not None:
-            claim = self._placement.claim(position + np.arange(count) * lanes, self._pace.wide)
+        if (placement := self._placing()) and position is not None:
+            claim = placement.claim(position + np.arange(count) * lanes, self._pace.wide)
             if claim:  # and if the last pass ended there, one more, to find the shard's end
                 last_size = self._run.context.pass_sizes.get(LAST_WINDOW, 0)
                 count = min(count, len(claim) + (0 < last_size <= position + len(claim) * lanes))
@@ -216,6 +242,17 @@ class Interleave(Stream):
             is_patient=self._outline.replay and not shard.strikes and shard.read >= shard.suspect_until,
         )
         shard.task = self._scheduler.submit(task)
+
+    def _placing(self) -> Placement | None:
+        """The placement, if it pays. Each shard takes a claim, and each lane that closes spoils a window."""
+        placement, pace = self._placement, self._pace
+        if not (placement and placement.suits(pace.wide)):
+            return None
+        if (usual := self._usual_length()) is None:
+            return placement
+        lanes_close_apart = self._next == self._count and pace.longest - pace.shortest > usual / 16 + 1
+        spoils_most = lanes_close_apart and usual < 2 * self._run.context.window_samples
+        return None if spoils_most or usual * pace.sample_bytes < _PLACED_SHARD_BYTES else placement
 
     def _usual_length(self) -> int | None:
         """Of a shard, once some have ended."""
@@ -262,7 +299,8 @@ class Interleave(Stream):
         if result.final:
             shard.task = None
         if result.ended:
-            shard.handle = None
+            shard.handle, pace = None, self._pace
+            pace.shortest, pace.longest = min(pace.shortest, shard.read), max(pace.longest, shard.read)
 
     def _fail(self, shard: _Shard, failure: Failure) -> None:
         shard.put(Rows.of_failure(failure))

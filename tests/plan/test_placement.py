@@ -6,10 +6,15 @@ from support.simulation import simulated
 
 import shmloader as sl
 from shmloader.columns.column import Column
-from shmloader.plan import placement
+from shmloader.plan import interleave, placement
 
-SIZES = {"equal": [48] * 4, "unequal": [60, 7, 33, 48, 1]}
+SIZES = {"equal": [48] * 4, "unequal": [60, 7, 33, 48, 1], "many": [9, 0, 12, 3, 12] * 7}
 KINDS = ["samples", "batched", "sequence", "chunks", "zstd"]
+
+
+@pytest.fixture(autouse=True)
+def short_shards_are_placed_too(monkeypatch):
+    monkeypatch.setattr(interleave, "_PLACED_SHARD_BYTES", 0)
 
 
 def sample(number, odd_ones=()):
@@ -74,8 +79,8 @@ def test_every_row_is_right_whether_or_not_it_was_foreseen(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shuffle", [32, 40])
-def test_rows_in_place_are_not_copied_again(kind, shuffle, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("shuffle", "sizes"), [(32, [48] * 4), (40, [48] * 4), (32, [8] * 64)])
+def test_rows_in_place_are_not_copied_again(kind, shuffle, sizes, tmp_path, monkeypatch):
     gathered, copy_to = [], Column.copy_to
 
     def counting(column, out):
@@ -83,11 +88,11 @@ def test_rows_in_place_are_not_copied_again(kind, shuffle, tmp_path, monkeypatch
             gathered.append(len(out))
         copy_to(column, out)
 
-    source = source_of(kind, SIZES["equal"], tmp_path)
+    source = source_of(kind, sizes, tmp_path)
     with simulated(0), sl.Loader(source, batch_size=8, shuffle=shuffle, num_workers=2) as loader:
         list(loader), list(loader)
         monkeypatch.setattr(Column, "copy_to", counting)
-        delivered = sum(batch["a"].nbytes + batch["b"].nbytes for batch in loader)
+        delivered = sum(batch["a"].nbytes + batch["b"].nbytes for _ in range(3) for batch in loader)
     assert 0 < sum(gathered) < delivered / 100
 
 
