@@ -1,6 +1,5 @@
 """Samples from generators: one from each open shard in turn."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import heapreplace
@@ -176,22 +175,20 @@ class Interleave(Stream):
                 self._read(shard, count, start)
 
     def _upcoming_starts(self) -> Iterator[int]:
-        """Each takes over the first lane to run out. Shards that are yet to be read are taken to be long."""
-        lanes = len(self._lanes)
+        """Each takes over the first lane to run out, so they stop where that may be one that goes on."""
+        least = max(self._pace.shortest, usual // 2) if (usual := self._usual_length()) else 0
 
-        def end_of(shard: _Shard, start: int) -> tuple[float, bool]:
-            return (
-                start + shard.ready * lanes if shard.read or not shard.handle else math.inf,
-                not shard.handle,
-            )
+        def end_of(shard: _Shard, start: int) -> tuple[int, bool]:
+            rows = max(shard.ready, least - shard.taken) if shard.handle else shard.ready
+            return start + rows * len(self._lanes), not shard.handle
 
         ends = sorted(end_of(shard, self._rows + place) for place, shard in enumerate(self._lanes))
         for shard in self._upcoming:
             start, is_sure = ends[0]
             if not is_sure:
                 return
-            yield int(start)
-            heapreplace(ends, end_of(shard, int(start)))
+            yield start
+            heapreplace(ends, end_of(shard, start))
 
     def _read(self, shard: _Shard, count: int, position: int | None) -> None:
         assert shard.handle is not None

@@ -1,6 +1,6 @@
 """What a kind of task has cost so far, from which the next ones are sized."""
 
-import math
+import sys
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -86,8 +86,8 @@ class Pace:
     wide: Wide = ()
     beside_homes: float = 0.0
     """What is left of `nbytes` for the slot if the wide fields have homes."""
-    shortest: float = math.inf
-    longest: float = 0
+    shortest: int = sys.maxsize
+    longest: int = 0
     """Of the shards that have ended."""
     resident: int = 0
     """The size of a worker that does this work."""
