@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmloader.columns import tensors
-from shmloader.columns.stack import Stacked
+from shmloader.columns.stacked import Stacked
 from shmloader.columns.tree import Node, open_container
 from shmloader.cursor import BatchInfo, Cursor
 from shmloader.loader import Epoch, Loader, T

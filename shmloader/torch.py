@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from shmloader import checks
 from shmloader.columns import tensors
-from shmloader.columns.stack import Stacked
+from shmloader.columns.stacked import Stacked
 from shmloader.devices import courier_to
 from shmloader.errors import ConfigError
 from shmloader.handover import DeviceLoader, narrow_run, replace_leaves

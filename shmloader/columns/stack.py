@@ -1,102 +1,32 @@
 """Turn runs of a table's rows into batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import compress, groupby, pairwise, repeat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress, groupby, pairwise
 from math import prod
 from operator import add, mul, sub
 from typing import Any
 
 import numpy as np
 
-from shmloader.arrays import ALIGNMENT, Array, Bytes, Ints, bounds_of, bytes_of, view_as
+from shmloader.arrays import ALIGNMENT, Array, Ints, bounds_of, bytes_of, view_as
 from shmloader.columns.column import LARGE_ROW, WIDE_ROW, Column
-from shmloader.columns.leaves import Blobs, Leaf, Lists, Objects, Texts
+from shmloader.columns.leaves import Blobs, Lists, Objects, Texts
 from shmloader.columns.padding import Allocate, Padder, Padding, covers, fill_value, padded_shape
 from shmloader.columns.regular import Field, regularize
 from shmloader.columns.spans import Span, add_extras, choose_rules
+from shmloader.columns.stacked import LongTexts, Pieces, RowLists, Stacked
 from shmloader.columns.table import Table
-from shmloader.columns.tree import Tree, builder, graft, leaf_names
+from shmloader.columns.tree import Tree, graft, leaf_names
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
-_LEASE_BYTES = 8 << 20
+LEASE_BYTES = 2 << 20
+"""Batches of wide rows share a lease up to this size."""
 _LONG_TEXT = 1 << 10
 
 
-@dataclass
-class Stacked:
-    """Consecutive batches. Each leaf holds its values for all of them, so they are sent as a few buffers."""
-
-    tree: Tree
-    bounds: list[int]
-    leaves: list[Iterable[Any]]
-    lengths: dict[str, tuple[Ints, list[bool]]] = field(default_factory=dict)
-    """By field: each row's length, and in which batches the field is padded."""
-    cells: tuple[int, int] = (0, 0)
-    """The real values in padded fields, and all values in them."""
-
-    def __iter__(self) -> Iterator[Any]:
-        build = builder(self.tree)
-        return map(build, *self.leaves) if self.leaves else (build() for _ in self.bounds[1:])
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def replacing(self, batch: int, value: Any) -> "Stacked":
-        """A run of one batch, in which a value stands for this batch."""
-        lengths = {name: (each, [True]) for name, each in self.lengths_of(batch).items()}
-        rows = self.bounds[batch + 1] - self.bounds[batch]
-        return Stacked(None, [0, rows], [[value]], lengths, (0, 0) if batch else self.cells)
-
-    def lengths_of(self, batch: int) -> dict[str, Ints]:
-        rows = slice(*self.bounds[batch : batch + 2])
-        return {
-            name: lengths[rows].copy() for name, (lengths, padded) in self.lengths.items() if padded[batch]
-        }
-
-
-@dataclass
-class _Pieces:
-    """Arrays of several shapes, of which many share a buffer."""
-
-    buffers: list[Bytes]
-    dtype: np.dtype[Any]
-    shapes: list[tuple[int, ...]]
-    starts: list[int]
-
-    def __iter__(self) -> Iterator[Array]:
-        return map(np.ndarray, self.shapes, repeat(self.dtype), self.buffers, self.starts)
-
-
-@dataclass
-class _Lists:
-    """Each batch's rows as a list of arrays, or as one array where it is not to be ragged."""
-
-    column: Column
-    bounds: list[int]
-    ragged: list[bool]
-
-    def __iter__(self) -> Iterator[Any]:
-        rows = self.column.arrays()
-        for (start, end), ragged in zip(pairwise(self.bounds), self.ragged, strict=True):
-            yield rows[start:end] if ragged else np.stack(rows[start:end])
-
-
-@dataclass
-class _Texts:
-    """Long strings or bytes, which are made only in the caller. A pickle would copy them several times."""
-
-    leaf: Leaf
-    column: Column
-    bounds: list[int]
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        values = self.leaf.values(self.column)
-        return (values[start:end] for start, end in pairwise(self.bounds))
-
-
-_Field = Field | _Texts
+_Field = Field | LongTexts
 
 
 @dataclass
@@ -120,7 +50,7 @@ class Stacker:
             if _needs_a_look(leaf, column):
                 branch, below = regularize(leaf.values(column), names)
             elif type(leaf) in (Blobs, Texts) and column.nbytes() >= _LONG_TEXT * table.count:
-                branch, below = None, [_Texts(leaf, self._copied(column), bounds)]
+                branch, below = None, [LongTexts(leaf, self._copied(column), bounds)]
             else:
                 branch, below = None, [column if leaf.stacks else leaf.values(column)]
             branches.append(branch)
@@ -144,7 +74,7 @@ class Stacker:
                 stacked.leaves.append([values[a:b] for a, b in pairwise(bounds)])
             else:
                 stacked.leaves.append(
-                    values if isinstance(values, _Texts) else self._series(spans[i], stacked, extras)
+                    values if isinstance(values, LongTexts) else self._series(spans[i], stacked, extras)
                 )
         if extras:
             if tree is None or not issubclass(tree.type, dict) or extras.keys() & set(tree.keys):
@@ -167,7 +97,7 @@ class Stacker:
         rule = next(filter(None, span.rules), None)
         padded = [each is not None for each in span.rules]
         if isinstance(rule, Ragged):
-            return _Lists(self._copied(column), bounds, padded)
+            return RowLists(self._copied(column), bounds, padded)
         shapes = list(map(tuple, span.high))
         if rule and (rule.to is not None or rule.multiple != 1):
             for batch in compress(range(len(shapes)), padded):
@@ -200,17 +130,15 @@ class Stacker:
         data = self._copied(column).data
         if counts.count(counts[0]) == len(counts):
             return view_as(data, column.dtype, (len(counts), counts[0], *column.shape))
-        return _Pieces([data] * len(counts), column.dtype, shapes, [a * size for a in bounds[:-1]])
+        return Pieces([data] * len(counts), column.dtype, shapes, [a * size for a in bounds[:-1]])
 
-    def _wide(self, column: Column, size: int, bounds: list[int], shapes: list[tuple[int, ...]]) -> _Pieces:
+    def _wide(self, column: Column, size: int, bounds: list[int], shapes: list[tuple[int, ...]]) -> Pieces:
         """A few batches at a time have a buffer of their own, and so a lease."""
         starts = column.row_starts() if self.borrow and len(column.data) else None
         stretches = [None] * len(shapes) if starts is None else _stretches(starts, size, bounds)
-        keys = [
-            -1 - a * size // _LEASE_BYTES if at is None else at
-            for at, a in zip(stretches, bounds, strict=False)
-        ]
-        pieces = _Pieces([], column.dtype, shapes, [])
+        together = max(LEASE_BYTES // (size * max(shape[0] for shape in shapes)), 1)
+        keys = [-1 - batch // together if at is None else at for batch, at in enumerate(stretches)]
+        pieces = Pieces([], column.dtype, shapes, [])
         for key, run in groupby(keys):
             first, count = len(pieces.starts), len(list(run))
             a, b = bounds[first], bounds[first + count]
@@ -222,13 +150,13 @@ class Stacker:
             pieces.starts += [(bound - a) * size for bound in bounds[first : first + count]]
         return pieces
 
-    def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], counts: list[int]) -> _Pieces:
+    def _padded(self, span: Span, pad: Pad, shapes: Sequence[tuple[int, ...]], counts: list[int]) -> Pieces:
         column = span.column.resident()
         value = fill_value(pad, column.dtype, span.names)
         full = list(map(add, zip(counts), shapes))
         sizes = np.fromiter(map(prod, full), np.int64) * column.dtype.itemsize
         starts = bounds_of(sizes + -sizes % ALIGNMENT).tolist()
-        pieces = _Pieces([self.allocate(starts.pop())] * len(full), column.dtype, full, starts)
+        pieces = Pieces([self.allocate(starts.pop())] * len(full), column.dtype, full, starts)
         padder = Padder(column, value, pad.side == "left")
         for out, low, start in zip(pieces, span.low, span.bounds, strict=False):
             padder.fill(out, start, low)

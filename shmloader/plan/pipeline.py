@@ -14,6 +14,7 @@ from functools import partial
 from shmloader.plan.context import LAST_WINDOW, Context, Pass
 from shmloader.plan.indexed import Indices, Sampled
 from shmloader.plan.interleave import Interleave
+from shmloader.plan.loaded import Loaded
 from shmloader.plan.mix import Mix
 from shmloader.plan.outline import Arrays, Chunks, Indexed, Items, Mapped, Mixed, Outline, Shards
 from shmloader.plan.passes import Passes
@@ -21,7 +22,7 @@ from shmloader.plan.placement import Placement
 from shmloader.plan.screen import Screen
 from shmloader.plan.settings import STORED_WINDOW_SAMPLES, WINDOW_BYTES, WINDOW_SAMPLES, Settings
 from shmloader.plan.stream import Opener, Position, Stream
-from shmloader.plan.tasked import Loaded, Transformed
+from shmloader.plan.transformed import Transformed
 from shmloader.plan.window import Window, WindowRule
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from shmloader.arrays import ALIGNMENT, Array, Ints, round_up
 from shmloader.columns.column import LARGE_ROW
+from shmloader.columns.stack import LEASE_BYTES
 from shmloader.columns.table import Wide
 from shmloader.plan.context import Context
 from shmloader.plan.forecast import Forecast
@@ -21,7 +22,6 @@ from shmloader.plan.rows import Rows, Shelf
 from shmloader.plan.settings import WINDOW_BYTES
 from shmloader.plan.slots import Slot
 
-_HOME_BYTES = 4 << 20
 _MOST_SEATS = 1 << 21
 """A long pass starts afresh now and then, at the price of one window that is gathered."""
 
@@ -65,7 +65,7 @@ class Placement:
         """That of the window which the rows pass on their way to their batches."""
         self._slots, self._batch_rows, self._rows_before = context.slots, context.shape.rows, rows_before
         # A sample that is handed out by itself has a lease of its own, which would pin all of its home.
-        self._home_bytes = min(_HOME_BYTES, context.settings.memory // 256) * bool(context.shape.batch_size)
+        self._home_bytes = min(LEASE_BYTES, context.settings.memory // 256) * bool(context.shape.batch_size)
         self._wide: Wide = ()
         self._homes: dict[int, weakref.ref[Slot]] = {}
         self._first_seat, self._taken = 0, np.zeros(0, bool)
@@ -90,9 +90,8 @@ class Placement:
         horizon = self.horizon(wide, int(positions[0]))
         in_window = len(positions) if horizon is None else int(positions.searchsorted(horizon))
         positions = positions[:in_window] if in_one_window else positions
-        destinations = (
-            self.forecast.destinations(positions) if self.forecast else positions
-        ) + self._rows_before
+        positions = self.forecast.destinations(positions) if self.forecast else positions
+        destinations = positions + self._rows_before
         if not len(destinations):
             return None
         first, last = int(destinations.min()), int(destinations.max())

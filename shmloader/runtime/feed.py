@@ -17,7 +17,7 @@ import numpy as np
 
 from shmloader.arrays import Ints
 from shmloader.columns.pickling import detached
-from shmloader.columns.stack import Stacked
+from shmloader.columns.stacked import Stacked
 from shmloader.errors import LoaderError, LoaderTimeout
 from shmloader.plan.batcher import State
 from shmloader.plan.failure import Failure

@@ -1,23 +1,20 @@
 """The memory that one task may write: its slot, and the homes of its wide rows."""
 
-import io
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shmloader.arrays import Array, Bytes, Ints, address_of, round_up
+from shmloader.arrays import Array, Bytes, Ints, round_up
 from shmloader.columns.block import Layout
 from shmloader.columns.capture import Misfit
 from shmloader.columns.column import LARGE_ROW, Column, scatter
-from shmloader.columns.pickling import Pickler
 from shmloader.columns.table import Table
 from shmloader.errors import LoaderError
 from shmloader.plan.failure import Failure
-from shmloader.plan.orders import Homes, Output, Packed, Parcel, Span
+from shmloader.plan.orders import Homes, Output, Packed, Span
 
 _PIECE_BYTES = 1 << 20
 _MAPPED_TOGETHER = 32 << 10
@@ -173,56 +170,3 @@ def _sizes(tables: Sequence[Table]) -> Ints | int:
         return size
     sizes = np.concatenate([table.sizes() for table in tables])
     return int(sizes[0]) if (sizes == sizes[0]).all() else sizes
-
-
-class ParcelWriter:
-    """Pickles batches, one `add` after another, with the bytes of their arrays in the ring.
-
-    Arrays that already lie there are not copied. Small ones share a part, and so a lease.
-    """
-
-    def __init__(self, arena: Arena) -> None:
-        self._arena, self._base = arena, address_of(arena.memory)
-        self._pickles = io.BytesIO()
-        self._parts: list[Span | bytes] = [b""]
-        self._buffers: list[tuple[int, int, int]] = []
-        self._small = bytearray()
-        self._cells = (0, 0)
-
-    def add(self, batches: Iterable[Any], cells: tuple[int, int]) -> None:
-        size, buffers = self._pickles.tell(), len(self._buffers)
-        try:
-            Pickler(self._pickles, 5, self._add_buffer).dump(batches)
-        except BaseException:
-            self._pickles.seek(size)
-            self._pickles.truncate()
-            del self._buffers[buffers:]
-            raise
-        self._cells = (self._cells[0] + cells[0], self._cells[1] + cells[1])
-
-    def finish(self) -> Parcel:
-        self._arena.may_ask_for_more = False
-        self._add_buffer(pickle.PickleBuffer(self._pickles.getvalue()))
-        self._parts[0] = self._stored(np.frombuffer(self._small, np.uint8))
-        return Parcel(self._parts, self._buffers, self._cells)
-
-    def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
-        raw = buffer.raw()
-        if len(raw) < LARGE_ROW:
-            self._small += bytes(-len(self._small) % 64)
-            self._buffers.append((0, len(self._small), len(raw)))
-            self._small += raw
-            return
-        data = np.frombuffer(raw, np.uint8)
-        address = address_of(data) - self._base
-        self._buffers.append((len(self._parts), 0, len(data)))
-        self._parts.append(
-            Span(address, len(data)) if 0 <= address < len(self._arena.memory) else self._stored(data)
-        )
-
-    def _stored(self, data: Bytes) -> Span | bytes:
-        copy = self._arena.allocate(len(data))
-        if copy.base is None or not len(data):
-            return data.tobytes()
-        copy[:] = data
-        return Span(address_of(copy) - self._base, len(data))

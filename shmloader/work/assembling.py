@@ -9,15 +9,17 @@ import numpy as np
 
 from shmloader.arrays import Bytes
 from shmloader.columns.filed import Absent
-from shmloader.columns.stack import Stacked, Stacker
+from shmloader.columns.stack import Stacker
+from shmloader.columns.stacked import Stacked
 from shmloader.columns.table import Table
 from shmloader.errors import SampleError
 from shmloader.plan.failure import Failure
 from shmloader.plan.orders import TASK_SECONDS, Assemble, Result
 from shmloader.randomness import Dice, Scope, scoped
 from shmloader.sources.source import name_of
-from shmloader.work.arena import Arena, ParcelWriter, SlotTooSmall
+from shmloader.work.arena import Arena, SlotTooSmall
 from shmloader.work.job import Job
+from shmloader.work.parcels import ParcelWriter
 
 Run = Stacked | list[Any]
 """Consecutive batches."""

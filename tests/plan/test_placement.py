@@ -67,7 +67,7 @@ def test_every_row_is_right_whether_or_not_it_was_foreseen(
 ):
     if large_windows:
         monkeypatch.setattr(placement, "WINDOW_BYTES", 1)
-        monkeypatch.setattr(placement, "_HOME_BYTES", 300_000)
+        monkeypatch.setattr(placement, "LEASE_BYTES", 300_000)
     source = source_of(kind, SIZES[sizes], tmp_path, (20, 21, 215) if sizes == "unequal" else ())
     options = {"batch_size": 8, "shuffle": shuffle}
     with sl.Loader(source, **options, map_batch=dict, num_workers=0) as loader:  # which places nothing
