@@ -21,7 +21,7 @@ from shmloader.columns.tree import Tree, graft, leaf_names
 from shmloader.errors import SampleError
 from shmloader.options import Pad, Ragged
 
-LEASE_BYTES = 2 << 20
+LEASE_BYTES = 4 << 20
 """Batches of wide rows share a lease up to this size."""
 _LONG_TEXT = 1 << 10
 

@@ -62,13 +62,13 @@ def root_of(array):
 def test_memory_goes_back_as_batches_are_let_go_after_close():
     gc.collect()
     before = ring_bytes()
-    with sl.Loader(images(), batch_size=50, num_workers=1) as loader:
+    with sl.Loader(images(), batch_size=100, num_workers=1) as loader:
         kept = [batch["image"] for batch in itertools.islice(loader, 3)]
-    assert sum(map(np.sum, kept)) == sum(range(150)) * 10_000
-    assert 5.9e6 < ring_bytes() - before < 6.1e6
+    assert sum(map(np.sum, kept)) == sum(range(300)) * 10_000
+    assert 11.9e6 < ring_bytes() - before < 12.1e6
     del kept[:2]
-    assert 1.9e6 < ring_bytes() - before < 2.1e6
-    assert (kept[0] == np.arange(100, 150)[:, None]).all()
+    assert 3.9e6 < ring_bytes() - before < 4.1e6
+    assert (kept[0] == np.arange(200, 300)[:, None]).all()
 
 
 def test_what_an_inline_function_keeps_can_be_read_after_close():
