@@ -29,9 +29,7 @@ _replace = partial(replace_leaves, whole=(PackedSequence,))  # its `batch_sizes`
 
 
 def courier_to(device: torch.device, cursor: Cursor) -> Courier:
-    if device.type == "cuda":
-        return _CudaCourier(device, cursor)
-    return Courier(lambda batch: partial(_move, device, batch))
+    return _CudaCourier(device, cursor) if device.type == "cuda" else _PlainCourier(device)
 
 
 def _move(device: torch.device, batch: Any) -> Any:
@@ -45,18 +43,25 @@ def _moved(device: torch.device, value: Any) -> Any:
     return value.to(device) if callable(getattr(type(value), "to", None)) else value
 
 
+class _PlainCourier(Courier):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def _send(self, batch: Any) -> Transfer:
+        return partial(_move, self._device, batch)
+
+
 class _CudaCourier(Courier):
     """Large tensors go ahead on their own stream, beside the step. All else moves as it is handed out."""
 
     def __init__(self, device: torch.device, cursor: Cursor) -> None:
-        super().__init__(self._send_large)
         self._device, self._cursor = device, cursor
         self._stream: Any = None
         self._pinned: _PinnedRing | None = None
         self._in_flight: deque[tuple[Any, Any]] = deque()
         """Each copy's event and its batch, whose slot must not be reused until then."""
 
-    def _send_large(self, batch: Any) -> Transfer:
+    def _send(self, batch: Any) -> Transfer:
         if self._stream is None:  # only now, since a launcher may have chosen the current device meanwhile
             self._stream = torch.cuda.Stream(self._device)
             self._device = self._stream.device
@@ -69,7 +74,7 @@ class _CudaCourier(Courier):
             return partial(_move, self._device, batch)
         arrival = self._start(copies)
         self._in_flight.append((arrival, batch))
-        return partial(self._receive, sent, [target for _, target in copies], arrival)
+        return partial(_receive, self._device, sent, [target for _, target in copies], arrival)
 
     def close(self) -> None:
         super().close()
@@ -100,12 +105,13 @@ class _CudaCourier(Courier):
                     place.copy_(part, non_blocking=True)
         return self._stream.record_event()
 
-    def _receive(self, batch: Any, targets: list[Any], arrival: Any) -> Any:
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(arrival)
-        for target in targets:
-            target.record_stream(stream)  # the caller may have changed streams since it was made
-        return _move(self._device, batch)
+
+def _receive(device: torch.device, batch: Any, targets: list[Any], arrival: Any) -> Any:
+    stream = torch.cuda.current_stream(device)
+    stream.wait_event(arrival)
+    for target in targets:
+        target.record_stream(stream)  # the caller may have changed streams since it was made
+    return _move(device, batch)
 
 
 class _PinnedRing:

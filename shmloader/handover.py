@@ -4,6 +4,7 @@ import contextlib
 import copy
 import operator
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -72,12 +73,13 @@ def _narrow(value: Any) -> Any:
     return tensors.to_bits(tensors.to_tensor(np.require(value, requirements=["C", "W"])))
 
 
-class Courier:
+class Courier(ABC):
     """Sends each batch to a device, and the one after it too if that has arrived, to overlap the step."""
 
-    def __init__(self, send: Callable[[Any], Transfer]) -> None:
-        self._send = send
-        self._ahead: tuple[Any, Transfer] | None = None
+    _ahead: tuple[Any, Transfer] | None = None
+
+    @abstractmethod
+    def _send(self, batch: Any) -> Transfer: ...
 
     def bring(self, batch: Any) -> Any:
         ahead = self._ahead

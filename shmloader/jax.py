@@ -35,10 +35,10 @@ class JaxLoader(DeviceLoader):
     def __init__(self, source: Any, *, sharding: Any = None, **options: Any) -> None:
         super().__init__(source, **options)
         self.sharding = sharding
-        self._courier = Courier(_Sender(sharding, self._cursor.recipe))
+        self._courier = _Courier(sharding, self._cursor.recipe)
 
 
-class _Sender:
+class _Courier(Courier):
     def __init__(self, sharding: Any, recipe: Recipe) -> None:
         targets = jax.tree.leaves(sharding)
         for target in targets:
@@ -53,7 +53,7 @@ class _Sender:
             _require_equal_shapes(setup)
             self._world_size = setup.settings.shape.world_size
 
-    def __call__(self, batch: Any) -> Transfer:
+    def _send(self, batch: Any) -> Transfer:
         placed = self._place(batch, batch, self._sharding)  # JAX copies to an accelerator in the background
         return lambda: placed
 

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ import xxhash
 
 _MASK = (1 << 64) - 1
 _PEEPHOLES = {
-    "random": ("random", "getstate"),
-    "numpy": ("numpy.random", "get_state"),
-    "torch": ("torch.random", "default_generator"),
+    "random": (("random", "getstate"),),
+    "numpy": (("numpy.random", "get_state"),),
+    "torch": tuple(product(("torch", "torch.random"), ("initial_seed", "get_rng_state"))),
 }
 
 
@@ -72,8 +73,8 @@ class Die(NamedTuple):
     draw: Callable[[], object]
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
-    peephole: tuple[str, str] | None = None
-    """The module and the name through which a global generator is read without moving it."""
+    peepholes: tuple[tuple[str, str], ...] = ()
+    """The functions, by module and name, that read a global generator without moving it."""
 
     def seed(self, seed: int) -> None:
         self.seed_with((seed + self.salt) & _MASK)
@@ -84,28 +85,20 @@ class Watch:
 
     def __init__(self, dice: Iterable[Die]) -> None:
         self.read: set[Die] = set()
-        self._places = [(die, sys.modules[die.peephole[0]], die.peephole[1]) for die in dice if die.peephole]
+        self._places = [(die, sys.modules[module], name) for die in dice for module, name in die.peepholes]
 
     def __enter__(self) -> None:
         self._real = [getattr(module, name) for _, module, name in self._places]
         for (die, module, name), real in zip(self._places, self._real, strict=True):
-            setattr(module, name, _Spy(real, partial(self.read.add, die)))
+            setattr(module, name, partial(self._call, die, real))
 
     def __exit__(self, *exception: object) -> None:
         for (_, module, name), real in zip(self._places, self._real, strict=True):
             setattr(module, name, real)
 
-
-class _Spy:
-    def __init__(self, real: Any, note: Callable[[], object]) -> None:
-        self._real, self._note = real, note
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.__getattr__("__call__")(*arguments, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        self._note()
-        return getattr(self._real, name)
+    def _call(self, die: Die, real: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        self.read.add(die)
+        return real(*arguments, **options)
 
 
 def is_generator(value: object) -> bool:
@@ -136,7 +129,7 @@ class Dice:
             for name, generator in global_generators().items():
                 if name not in self._globals:
                     self._globals.add(name)
-                    self._dice.append(_die(name, generator)._replace(peephole=_PEEPHOLES[name]))
+                    self._dice.append(_die(name, generator)._replace(peepholes=_PEEPHOLES[name]))
         return self._dice
 
     def seed(self, seed: int) -> None:

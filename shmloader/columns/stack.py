@@ -137,12 +137,12 @@ class Stacker:
         starts = column.row_starts() if self.borrow and len(column.data) else None
         stretches = [None] * len(shapes) if starts is None else _stretches(starts, size, bounds)
         together = max(LEASE_BYTES // (size * max(shape[0] for shape in shapes)), 1)
-        keys = [-1 - batch // together if at is None else at for batch, at in enumerate(stretches)]
+        keys = [(at, batch // together if at is None else 0) for batch, at in enumerate(stretches)]
         pieces = Pieces([], column.dtype, shapes, [])
-        for key, run in groupby(keys):
+        for (stretch, _), run in groupby(keys):
             first, count = len(pieces.starts), len(list(run))
             a, b = bounds[first], bounds[first + count]
-            if starts is not None and key >= 0:
+            if starts is not None and stretch is not None:
                 data = column.data[starts[a] : starts[a] + (b - a) * size]
             else:
                 column.take(slice(a, b)).copy_to(data := self.allocate((b - a) * size))

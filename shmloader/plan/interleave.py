@@ -139,7 +139,7 @@ class Interleave(Stream):
         if not context.shape.ordered:
             places = ((0, shard) for shard in self._lanes)  # any shard may supply all that is missing
         placement = self._placing()
-        horizon = placement.horizon(self._pace.wide) if placement and context.slack else None
+        horizon = placement.horizon(self._pace.form.wide) if placement and context.slack else None
         if horizon:  # a window's homes are all taken at once, so it is read in as few tasks as can be
             lanes_part = -(-context.window_samples // lanes) + 1
             most = slack = self._pace.count(lanes_part * int(self._pace.nbytes + 1))
@@ -156,9 +156,9 @@ class Interleave(Stream):
                 # A round waits for its last shard, and then for the plan. Meanwhile the next can begin:
                 # all of it if its homes are taken anyway, and else one read at a time.
                 self._read(shard, min(share + slack, most), position)
-        self._read_upcoming(missing, min(share + slack, most), None if may_run_on else horizon)
+        self._read_upcoming(missing, min(share + slack, most), stop=None if may_run_on else horizon)
 
-    def _read_upcoming(self, missing: int, count: int, horizon: int | None) -> None:
+    def _read_upcoming(self, missing: int, count: int, stop: int | None) -> None:
         lanes = len(self._lanes)
         running = sum(shard.handle is not None for shard in (*self._lanes, *self._upcoming))
         ahead = sum(shard.ready for shard in (*self._lanes, *self._upcoming))
@@ -169,7 +169,7 @@ class Interleave(Stream):
             running += 1
         starts = self._upcoming_starts() if self._placing() else repeat(None)
         for shard, start in zip(self._upcoming, starts, strict=False):
-            if start and horizon and start >= horizon > self._rows:
+            if start and stop and start >= stop > self._rows:
                 break
             if shard.handle and not shard.task and not shard.ready and ahead < missing:
                 self._read(shard, count, start)
@@ -207,10 +207,11 @@ class Interleave(Stream):
             count = min(count, 2 * max(usual, shard.read) + 64)  # or its slot would be mostly a hole
         source, claim, lanes = self._outline.source, None, len(self._lanes)
         if (placement := self._placing()) and position is not None:
-            claim = placement.claim(position + np.arange(count) * lanes, self._pace.wide)
-            if claim:  # and if the last pass ended there, one more, to find the shard's end
+            claim = placement.claim(position + np.arange(count) * lanes, self._pace.form.wide)
+            if claim:
                 last_size = self._run.context.pass_sizes.get(LAST_WINDOW, 0)
-                count = min(count, len(claim) + (0 < last_size <= position + len(claim) * lanes))
+                to_find_the_end = 1 if 0 < last_size <= position + len(claim) * lanes else 0
+                count = min(count, len(claim) + to_find_the_end)
             else:
                 count = min(count, self._pace.count(self._run.context.task_bytes()))
         shard.claim = claim
@@ -243,7 +244,7 @@ class Interleave(Stream):
     def _placing(self) -> Placement | None:
         """The placement, if it pays. Each shard takes a claim, and each lane that closes spoils a window."""
         placement, pace = self._placement, self._pace
-        if not (placement and placement.suits(pace.wide)):
+        if not (placement and placement.suits(pace.form.wide)):
             return None
         if (usual := self._usual_length()) is None:
             return placement

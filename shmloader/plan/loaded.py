@@ -43,9 +43,9 @@ class Loaded(Tasked):
         return self._pace.count(2 * self._run.context.task_bytes())  # most of its work is one copy
 
     def _order(self, job: Job) -> Order:
-        if self._placement and self._pace.wide:
+        if self._placement and self._pace.form.wide:
             positions = np.arange(*self._samples_before[[job.position, job.position + len(job.inputs)]])
-            job.claim = self._placement.claim(positions, self._pace.wide, in_one_window=False)
+            job.claim = self._placement.claim(positions, self._pace.form.wide, in_one_window=False)
         starts, counts = (job.inputs.refs & ROW_MASK).tolist(), job.inputs.each_size().tolist()
         return Load(
             self._outline.source, starts, counts, self._measure, job.claim.homes if job.claim else None

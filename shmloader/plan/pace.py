@@ -12,6 +12,7 @@ Stage = tuple[str, int]
 """A kind of work, and the source that it is done for."""
 ASSEMBLY: Stage = ("assemble", -1)
 _WIDEST_MARGIN = 0.25
+_MOST_DOUBT = 1000
 _RECORD_BYTES = 64
 """About what a block needs to say where a row lies."""
 _SCRAP_SECONDS, _SCRAP_BYTES = 0.002, 256 << 10
@@ -71,6 +72,24 @@ class Margin:
 
 
 @dataclass
+class Form:
+    """The wide fields that samples can be expected to have. Each change makes it twice as slow to tell."""
+
+    latest: Wide | None = None
+    doubt: int = 0
+    steady: int = 0
+
+    def note(self, wide: Wide) -> None:
+        if self.latest not in (None, wide):
+            self.doubt, self.steady = min(2 * self.doubt + 1, _MOST_DOUBT), -1
+        self.latest, self.steady = wide, self.steady + 1
+
+    @property
+    def wide(self) -> Wide:
+        return (self.latest or ()) if self.steady >= self.doubt else ()
+
+
+@dataclass
 class Pace:
     """Figures for one input: a sample, a stretch of a chunk or a batch."""
 
@@ -83,7 +102,7 @@ class Pace:
     margin: Margin = field(default_factory=Margin)
     outputs: float = 1.0
     sample_bytes: int = 0
-    wide: Wide = ()
+    form: Form = field(default_factory=Form)
     beside_homes: float = 0.0
     """What is left of `nbytes` for the slot if the wide fields have homes."""
     shortest: int = sys.maxsize
@@ -134,7 +153,7 @@ class Pace:
         if blocks:
             sizes = blocks[-1].sizes
             self.sample_bytes = sizes if isinstance(sizes, int) else int(sizes.mean())
-            self.wide = blocks[-1].wide
+            self.form.note(blocks[-1].wide)
 
     def _is_scrap(self, result: Result) -> bool:
         """A scrap of a task shows what any task costs, and little of what its inputs do.

@@ -22,6 +22,7 @@ from shmloader.plan.rows import Rows, Shelf
 from shmloader.plan.settings import WINDOW_BYTES
 from shmloader.plan.slots import Slot
 
+_LEAST_WINDOW_BYTES = 1 << 20
 _MOST_SEATS = 1 << 21
 """A long pass starts afresh now and then, at the price of one window that is gathered."""
 
@@ -66,12 +67,17 @@ class Placement:
         self._slots, self._batch_rows, self._rows_before = context.slots, context.shape.rows, rows_before
         # A sample that is handed out by itself has a lease of its own, which would pin all of its home.
         self._home_bytes = min(LEASE_BYTES, context.settings.memory // 256) * bool(context.shape.batch_size)
+        self._memory = context.settings.memory
         self._wide: Wide = ()
         self._homes: dict[int, weakref.ref[Slot]] = {}
         self._first_seat, self._taken = 0, np.zeros(0, bool)
 
     def suits(self, wide: Wide) -> bool:
-        return bool(wide) and self._home_rows(wide) * _row_bytes(wide) >= LARGE_ROW
+        """Not if a claim would span thousands of windows, or if a few of them fill the ring."""
+        if not wide or self._home_rows(wide) * _row_bytes(wide) < LARGE_ROW:
+            return False
+        size = self.forecast and self.forecast.size
+        return not size or _LEAST_WINDOW_BYTES <= size * _row_bytes(wide) <= self._memory / 3
 
     def horizon(self, wide: Wide, position: int | None = None) -> int | None:
         """The end of a position's window, or of the one that is filling, if windows are large.
@@ -79,7 +85,8 @@ class Placement:
         To write past it takes all of another window's memory.
         """
         forecast = self.forecast
-        if not (forecast and forecast.size) or forecast.size * _row_bytes(wide) < WINDOW_BYTES / 3:
+        least = min(WINDOW_BYTES / 3, self._memory / 12)
+        if not (forecast and forecast.size) or forecast.size * _row_bytes(wide) < least:
             return None
         return forecast.start_of(forecast.start if position is None else position) + forecast.size
 
@@ -87,6 +94,8 @@ class Placement:
         """By default only in one large window: a block that spanned two would keep both in memory."""
         if not self.suits(wide):
             return None
+        if wide != self._wide and any(home() for home in self._homes.values()):
+            return None  # each form would take a window's memory
         horizon = self.horizon(wide, int(positions[0]))
         in_window = len(positions) if horizon is None else int(positions.searchsorted(horizon))
         positions = positions[:in_window] if in_one_window else positions

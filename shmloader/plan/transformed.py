@@ -49,9 +49,9 @@ class Transformed(Tasked):
             self._end(Failure.of(ConfigError(f"{reason}. If some will, filter inside the generator.")))
 
     def _order(self, job: Job) -> Order:
-        if self._placement and self._pace.wide:
+        if self._placement and self._pace.form.wide:
             positions = job.position + np.arange(len(job.inputs))
-            job.claim = self._placement.claim(positions, self._pace.wide)
+            job.claim = self._placement.claim(positions, self._pace.form.wide)
             if job.claim:
                 after = self._jobs.index(job) + 1
                 self._jobs[after:after] = job.split(len(job.claim))

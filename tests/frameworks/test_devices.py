@@ -1,6 +1,7 @@
 """TorchLoader's `device`. The "meta" device takes the same path as a GPU, apart from the copy itself."""
 
 import gc
+import time
 from pathlib import Path
 
 import numpy as np
@@ -103,9 +104,9 @@ def test_each_step_may_have_a_stream_of_its_own():
             with torch.cuda.stream(streams[i % 3]):
                 batch = next(batches)
                 torch.cuda._sleep(3_000_000 * (i % 4))
-                sums.append(batch.double().mean())
+                sums.append(batch.double().sum())
     torch.cuda.synchronize()
-    assert torch.stack(sums).tolist() == list(range(200))
+    assert torch.stack(sums).tolist() == [100_000 * i for i in range(200)]
 
 
 @needs_gpu
@@ -149,16 +150,18 @@ def test_pinned_memory_is_given_back(closes):
             loader.close()
             assert aliases() <= before + 1
         del loader
-        gc.collect()
         assert aliases() == before
 
 
 @needs_gpu
 def test_a_batch_sent_ahead_in_inference_mode_can_be_trained_on():
-    with TorchLoader(np.ones((3, 100_000), np.float32), batch_size=1, device="cuda", num_workers=0) as loader:
+    with TorchLoader(np.ones((3, 100_000), np.float32), batch_size=1, device="cuda", num_workers=1) as loader:
         batches = iter(loader)
+        loader.peek()
+        time.sleep(0.5)  # for the next batch to arrive
         with torch.inference_mode():
             next(batches)
+        assert loader._courier._ahead is not None
         assert not next(batches).is_inference()
 
 

@@ -13,7 +13,8 @@ KINDS = ["samples", "batched", "sequence", "chunks", "zstd"]
 
 
 @pytest.fixture(autouse=True)
-def short_shards_are_placed_too(monkeypatch):
+def short_shards_and_windows_are_placed_too(monkeypatch):
+    monkeypatch.setattr(placement, "_LEAST_WINDOW_BYTES", 0)
     monkeypatch.setattr(interleave, "_PLACED_SHARD_BYTES", 0)
 
 
@@ -105,3 +106,16 @@ def test_a_pass_that_outgrows_the_record_of_seats_goes_on(kind, tmp_path, monkey
         sl.Loader(source, batch_size=8, shuffle=16, batches_per_epoch=96, num_workers=2) as loader,
     ):
         assert np.unique(numbers_in(loader), return_counts=True)[1].tolist() == [4] * 192
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_rows_whose_shape_changes_now_and_then_take_few_homes(stored, tmp_path):
+    def read(shard):
+        return (np.full(1024 + 64 * shard, i, np.float32) for i in range(2000))
+
+    source = sl.from_generator(read, 8)
+    if stored:
+        sl.write_chunks((row for shard in range(8) for row in read(shard)), source := tmp_path / "a")
+    with sl.Loader(source, batch_size=32, shuffle=4000, pad=0, num_workers=0) as loader:
+        assert sum(len(batch) for _ in range(2) for batch in loader) == 32_000
+        assert loader.stats().memory < 8 * 4000 * 5000
