@@ -20,7 +20,7 @@ from shmloader.plan.suspicions import Suspicions
 from shmloader.plan.tasks import STRIKES, Handle, Task
 
 _FIRST_ROWS, _MOST_ROWS = 48, 20_000
-_PLACED_SHARD_BYTES = 8 << 20
+_PLACED_SHARD_BYTES = 1 << 20
 
 
 class _Shard(RowQueue):
@@ -242,15 +242,16 @@ class Interleave(Stream):
         shard.task = self._scheduler.submit(task)
 
     def _placing(self) -> Placement | None:
-        """The placement, if it pays. Each shard takes a claim, and each lane that closes spoils a window."""
+        """The placement, if it pays. Each shard takes a claim, and unequal ones spoil guesses as they end."""
         placement, pace = self._placement, self._pace
         if not (placement and placement.suits(pace.form.wide)):
             return None
         if (usual := self._usual_length()) is None:
             return placement
-        lanes_close_apart = self._next == self._count and pace.longest - pace.shortest > usual / 16 + 1
-        spoils_most = lanes_close_apart and usual < 2 * self._run.context.window_samples
-        return None if spoils_most or usual * pace.sample_bytes < _PLACED_SHARD_BYTES else placement
+        if pace.longest - pace.shortest <= usual / 16 + 1:
+            return placement if usual * pace.sample_bytes >= _PLACED_SHARD_BYTES else None
+        spoils_most = self._next == self._count and usual < 2 * self._run.context.window_samples
+        return None if spoils_most or usual * pace.sample_bytes < 8 * _PLACED_SHARD_BYTES else placement
 
     def _usual_length(self) -> int | None:
         """Of a shard, once some have ended."""
